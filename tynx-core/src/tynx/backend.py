@@ -1,0 +1,139 @@
+"""The contract between tynx and a backend. `docs/primitives.md` specifies the operations.
+
+A backend is a module named by an entry point in the `tynx` group. The entry point's name is the
+backend's name, and the module implements one hook:
+
+    @tynx.backend.hookimpl
+    def tynx_backend(index: int | None) -> Backend: ...
+
+`index` is the 1 of `"wgpu:1"`. The hook raises, with the problem and the remedy, when the device
+cannot be used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import pluggy
+from numpy.typing import NDArray
+
+__all__ = [
+    "CONTRACT_VERSION",
+    "Backend",
+    "Buffer",
+    "CompilingBackend",
+    "Executable",
+    "Graph",
+    "Node",
+    "Settings",
+    "Spec",
+    "StepTiming",
+    "hookimpl",
+]
+
+CONTRACT_VERSION = 1
+
+hookimpl = pluggy.HookimplMarker("tynx")
+
+Buffer: TypeAlias = Any
+"""A backend's own handle on an immutable array. Core never looks inside."""
+
+Settings: TypeAlias = Mapping[str, Any]
+
+
+class Spec(NamedTuple):
+    """The shape and the dtype's name of a value."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Node(NamedTuple):
+    """One primitive in a graph. `inputs` and `outputs` index `Graph.values`."""
+
+    primitive: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    settings: Settings
+    label: str
+    """Where the node came from, such as an ONNX node's name, for errors and profiles. May be ""."""
+
+
+class Graph(NamedTuple):
+    """A pure function with fixed shapes. Each value is defined once, before its first use."""
+
+    values: Sequence[Spec]
+    inputs: Sequence[int]
+    nodes: Sequence[Node]
+    outputs: Sequence[int]
+    """May repeat a value, or name an input or a constant."""
+    constants: Mapping[int, Buffer]
+    stable: Collection[int]
+    """The values among `inputs` that tend to be the same buffer in every run: worth prepacking."""
+
+
+class Backend(Protocol):
+    """What every backend provides. Any thread may call it.
+
+    These methods are optional, and core looks for them by name:
+
+    - `compile`: see `CompilingBackend`. Without it, core replays a graph through `run`.
+    - `describe() -> Mapping[str, str]`: facts for `tynx info`, such as adapters or instruction set.
+    - `get_num_threads() -> int` and `set_num_threads(count)`.
+    """
+
+    @property
+    def contract_version(self) -> int:
+        """The `CONTRACT_VERSION` that the backend was written for, as a literal."""
+
+    @property
+    def dtypes(self) -> Collection[str]:
+        """The names of the dtypes that it holds. bool, int64, uint32 and float32 are required."""
+
+    def from_numpy(self, array: NDArray[Any]) -> Buffer:
+        """Copy in an aligned, C-contiguous, native-endian array. bfloat16 never crosses."""
+
+    def to_numpy(self, buffer: Buffer) -> NDArray[Any]:
+        """Read a buffer. An array that shares the buffer's memory must be read-only."""
+
+    def accepts(self, primitive: str, inputs: Sequence[Spec], settings: Settings) -> bool:
+        """Say whether to run this optional primitive whole. Answer False to unknown names."""
+
+    def run(self, primitive: str, inputs: Sequence[Buffer], settings: Settings) -> Any:
+        """Run one primitive. Return its buffer, or a sequence if it has several results."""
+
+    def synchronize(self) -> None:
+        """Wait for queued work, and raise any error that it met."""
+
+
+class StepTiming(NamedTuple):
+    """One fused step of a profiled run."""
+
+    name: str
+    label: str
+    seconds: float
+    flops: float
+
+
+class Executable(Protocol):
+    """A compiled graph. Several threads may run it at once.
+
+    It may also have `profile(inputs)`, which runs the graph once and returns a tuple laid out as
+    `StepTiming` for each step.
+    """
+
+    def run(self, inputs: Sequence[Buffer], donated: Sequence[int], /) -> Sequence[Buffer]:
+        """Compute the outputs.
+
+        `donated` lists the positions of inputs that core holds no other reference to, and will
+        replace with results. A backend may overwrite those whose memory no other buffer shares,
+        provided that the run can no longer fail. Ignoring `donated` is always correct.
+        """
+
+
+class CompilingBackend(Backend, Protocol):
+    """A backend that runs whole graphs itself."""
+
+    def compile(self, graph: Graph) -> Executable:
+        """Compile a graph of required primitives, and optional ones that `accepts` took."""
