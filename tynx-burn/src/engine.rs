@@ -1,0 +1,104 @@
+//! The trait through which a wheel brings its buffers, kernels and fusions.
+
+use smallvec::SmallVec;
+
+use crate::{DType, Graph, Op, Result, Spec, Specs, Step, bail, ensure};
+
+/// The operands or the results of one kernel.
+pub type Buffers<T> = SmallVec<[T; 3]>;
+
+/// A cheaply cloned handle on an immutable array.
+pub trait Array: Clone + Send + Sync + 'static {
+    fn spec(&self) -> &Spec;
+}
+
+/// One device. Every call is made inside [`crate::guard`], with operands that [`Op::infer`] passed.
+pub trait Engine: Send + Sync + Sized + 'static {
+    type Buffer: Array;
+    /// The kernels that [`Engine::plan`] puts in the place of nodes; `Infallible` if it has none.
+    type Fused: Send + Sync + 'static;
+
+    fn supports(&self, dtype: DType) -> bool;
+
+    /// The size of the largest buffer. A larger result is a `MemoryError` before any kernel runs.
+    fn max_buffer_bytes(&self) -> usize;
+
+    /// Copies in `spec.bytes()` bytes of C-ordered elements. A bool is one byte, true if not zero.
+    fn upload(&self, spec: &Spec, bytes: &[u8]) -> Result<Self::Buffer>;
+
+    /// Copies a buffer out, laid out as for [`Engine::upload`].
+    fn download(&self, buffer: &Self::Buffer, bytes: &mut [u8]) -> Result<()>;
+
+    /// Whether [`Engine::run`] takes this optional primitive.
+    fn accepts(&self, _op: &Op, _inputs: &[&Spec]) -> bool {
+        false
+    }
+
+    /// Runs one primitive. In a graph, an operand at its last use is moved in, not cloned.
+    fn run(
+        &self,
+        op: &Op,
+        inputs: Buffers<Self::Buffer>,
+        outputs: &[Spec],
+    ) -> Result<Buffers<Self::Buffer>>;
+
+    /// Turns a valid graph into steps, in the order in which they run. It may add values and
+    /// constants to the graph.
+    fn plan(&self, graph: &mut Graph<Self::Buffer>) -> Result<Vec<Step<Self::Fused>>> {
+        Ok(graph.nodes.iter().map(|node| Step::of(node, &graph.values)).collect())
+    }
+
+    /// Runs a kernel of [`Engine::plan`].
+    ///
+    /// `donated` is empty except in a graph's last step, where it may say for each operand whether
+    /// the caller gave it up. The caller's own handle on such an operand is still alive.
+    fn run_fused(
+        &self,
+        _kernel: &Self::Fused,
+        _inputs: Buffers<Self::Buffer>,
+        _outputs: &[Spec],
+        _donated: &[bool],
+    ) -> Result<Buffers<Self::Buffer>> {
+        bail!(NotImplemented, "this backend has no fused kernels")
+    }
+
+    /// Hears that a graph expects this very buffer in every run, so that it is worth prepacking.
+    fn mark_stable(&self, _buffer: &Self::Buffer) {}
+
+    /// Waits for queued work, and returns any error that it met.
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Facts for `tynx info`.
+    fn describe(&self) -> Vec<(String, String)> {
+        Vec::new()
+    }
+
+    /// Whether a call this small returns so soon that releasing the GIL would cost more.
+    /// `work` counts arithmetic operations or bytes moved.
+    fn is_brief(&self, _work: f64) -> bool {
+        false
+    }
+}
+
+/// Checks that `engine` can hold a value of `spec`.
+#[inline]
+pub(crate) fn check_spec<E: Engine>(engine: &E, spec: &Spec) -> Result<()> {
+    ensure!(engine.supports(spec.dtype), Type, "this device does not support {}", spec.dtype);
+    spec.check(engine.max_buffer_bytes())
+}
+
+/// Checks that `engine` can run `op` on `inputs`, and returns the specs of the results.
+#[inline]
+pub fn check_op<E: Engine>(engine: &E, op: &Op, inputs: &[&Spec]) -> Result<Specs> {
+    let outputs = op.infer(inputs)?;
+    outputs.iter().try_for_each(|spec| check_spec(engine, spec))?;
+    ensure!(
+        op.is_required() || engine.accepts(op, inputs),
+        NotImplemented,
+        "this backend does not accept it for {}",
+        inputs[0]
+    );
+    Ok(outputs)
+}

@@ -1,0 +1,26 @@
+//! What tynx's Rust backends share.
+//!
+//! A wheel implements [`Engine`], or takes [`BurnEngine`] for any Burn backend, and declares its
+//! Python classes with [`python_classes!`]. This crate parses and checks every call before a kernel
+//! sees it, runs graphs, and turns errors and panics into Python exceptions.
+
+mod engine;
+mod error;
+mod generic;
+mod graph;
+mod infer;
+mod op;
+mod program;
+#[doc(hidden)]
+pub mod python;
+mod spec;
+
+pub use burn_backend;
+pub use engine::{Array, Buffers, Engine, check_op};
+pub use error::{Error, ErrorKind, Result, guard};
+pub use generic::{BurnBuffer, BurnEngine, Data};
+pub use graph::{Graph, Node, Values};
+pub use infer::Specs;
+pub use op::{Binary, Combine, Compare, Gelu, Op, Reduce, Unary, Window};
+pub use program::{Kernel, Program, Run, Step};
+pub use spec::{DType, Dims, MAX_RANK, Scalar, Spec, broadcast};

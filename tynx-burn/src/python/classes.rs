@@ -1,0 +1,136 @@
+/// Declares the Python classes `Backend`, `Buffer` and `Executable` for an [`Engine`](crate::Engine).
+///
+/// `Backend::new(engine)` makes the object that a `tynx_backend` hook returns, and
+/// `add_classes(module)` registers the classes. Items in a trailing block become further methods of
+/// `Backend`, where `self.engine` is the engine. The calling crate must depend on `pyo3`.
+///
+/// ```ignore
+/// tynx_burn::python_classes!("my_backend._native", BurnEngine<Cuda>);
+/// ```
+#[macro_export]
+macro_rules! python_classes {
+    ($module:tt, $engine:ty $(, { $($methods:tt)* })?) => {
+        /// One device.
+        #[::pyo3::pyclass(frozen, module = $module)]
+        pub struct Backend {
+            engine: ::std::sync::Arc<$engine>,
+        }
+
+        /// An immutable array.
+        #[::pyo3::pyclass(frozen, module = $module)]
+        pub struct Buffer {
+            buffer: <$engine as $crate::Engine>::Buffer,
+            engine: ::std::sync::Arc<$engine>,
+        }
+
+        /// A compiled graph.
+        #[::pyo3::pyclass(frozen, module = $module)]
+        pub struct Executable {
+            program: $crate::Program<$engine>,
+            engine: ::std::sync::Arc<$engine>,
+        }
+
+        impl Backend {
+            pub fn new(engine: $engine) -> Self {
+                Self { engine: ::std::sync::Arc::new(engine) }
+            }
+        }
+
+        pub fn add_classes(module: &::pyo3::Bound<'_, ::pyo3::types::PyModule>) -> ::pyo3::PyResult<()> {
+            use ::pyo3::types::PyModuleMethods;
+            module.add_class::<Backend>()?;
+            module.add_class::<Buffer>()?;
+            module.add_class::<Executable>()
+        }
+
+        const _: () = {
+            use ::pyo3::prelude::*;
+            use ::std::sync::Arc;
+            use $crate::python;
+
+            type Object<'py> = Bound<'py, PyAny>;
+            type Inner = <$engine as $crate::Engine>::Buffer;
+
+            impl python::Handle for Buffer {
+                type Engine = $engine;
+
+                #[inline]
+                fn wrap<'py>(py: Python<'py>, engine: &Arc<$engine>, buffer: Inner) -> PyResult<Object<'py>> {
+                    Ok(Bound::new(py, Self { buffer, engine: engine.clone() })?.into_any())
+                }
+
+                #[inline]
+                fn peek<'a>(engine: &Arc<$engine>, object: &'a Object<'_>) -> Option<&'a Inner> {
+                    let handle = object.cast_exact::<Self>().ok()?.get();
+                    Arc::ptr_eq(&handle.engine, engine).then_some(&handle.buffer)
+                }
+            }
+
+            #[pymethods]
+            impl Buffer {
+                fn __repr__(&self) -> String {
+                    format!("<{}.Buffer {}>", $module, $crate::Array::spec(&self.buffer))
+                }
+            }
+
+            // The contract fixes the names of these methods.
+            #[allow(clippy::wrong_self_convention)]
+            #[pymethods]
+            impl Backend {
+                #[getter]
+                fn contract_version(&self) -> u32 {
+                    1
+                }
+
+                #[getter]
+                fn dtypes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, ::pyo3::types::PyFrozenSet>> {
+                    ::pyo3::types::PyFrozenSet::new(py, python::dtypes(&*self.engine))
+                }
+
+                fn from_numpy<'py>(&self, array: &Object<'py>) -> PyResult<Object<'py>> {
+                    python::from_numpy::<Buffer>(&self.engine, array)
+                }
+
+                fn to_numpy<'py>(&self, buffer: &Object<'py>) -> PyResult<Object<'py>> {
+                    python::to_numpy::<Buffer>(&self.engine, buffer)
+                }
+
+                fn accepts(&self, primitive: &str, inputs: &Object<'_>, settings: &Object<'_>) -> PyResult<bool> {
+                    python::accepts(&*self.engine, primitive, inputs, settings)
+                }
+
+                fn run<'py>(&self, primitive: &str, inputs: &Object<'py>, settings: &Object<'py>) -> PyResult<Object<'py>> {
+                    python::run::<Buffer>(&self.engine, primitive, inputs, settings)
+                }
+
+                fn compile(&self, graph: &Object<'_>) -> PyResult<Executable> {
+                    let program = python::compile::<Buffer>(&self.engine, graph)?;
+                    Ok(Executable { program, engine: self.engine.clone() })
+                }
+
+                fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
+                    python::synchronize(py, &*self.engine)
+                }
+
+                fn describe<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, ::pyo3::types::PyDict>> {
+                    let facts = $crate::guard(|| Ok($crate::Engine::describe(&*self.engine)))?;
+                    ::pyo3::types::IntoPyDict::into_py_dict(facts, py)
+                }
+
+                $($($methods)*)?
+            }
+
+            #[pymethods]
+            impl Executable {
+                #[pyo3(signature = (inputs, donated, /))]
+                fn run<'py>(&self, inputs: &Object<'py>, donated: &Object<'py>) -> PyResult<Bound<'py, ::pyo3::types::PyList>> {
+                    python::replay::<Buffer>(&self.engine, &self.program, inputs, donated)
+                }
+
+                fn profile(&self, inputs: &Object<'_>) -> PyResult<Vec<python::StepTiming>> {
+                    python::profile::<Buffer>(&self.engine, &self.program, inputs)
+                }
+            }
+        };
+    };
+}

@@ -1,0 +1,127 @@
+//! NumPy arrays, through the buffer protocol.
+
+use std::ffi::{CStr, c_int};
+use std::slice;
+
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyTuple;
+
+use crate::{DType, Error, ErrorKind, Result, Spec, bail};
+
+/// The memory of a C-contiguous array, which is exported for as long as this lives.
+struct Export(ffi::Py_buffer);
+
+impl Export {
+    /// Exporters may point into the view itself, so it is lent out and never moved.
+    fn with<T>(
+        array: &Bound<'_, PyAny>,
+        flags: c_int,
+        read: impl FnOnce(&Self) -> PyResult<T>,
+    ) -> PyResult<T> {
+        let mut export = Self(ffi::Py_buffer::new());
+        let flags = flags | ffi::PyBUF_C_CONTIGUOUS;
+        // SAFETY: `array` is a live object, the thread is attached, and the view is writable.
+        if unsafe { ffi::PyObject_GetBuffer(array.as_ptr(), &mut export.0, flags) } != 0 {
+            return Err(PyErr::fetch(array.py()));
+        }
+        read(&export)
+    }
+
+    /// Needs an export made with `PyBUF_FORMAT`.
+    fn spec(&self) -> Result<Spec> {
+        let view = &self.0;
+        // SAFETY: a format that is not null is a C string that lives as long as the export.
+        let format =
+            if view.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(view.format) } };
+        let native = if cfg!(target_endian = "little") { b'<' } else { b'>' };
+        let code = match *format.to_bytes() {
+            [code] | [b'@' | b'=', code] => code,
+            [order, code] if order == native => code,
+            _ => 0,
+        };
+        let dtype = match (code, view.itemsize) {
+            (b'f', 4) => DType::F32,
+            (b'd', 8) => DType::F64,
+            (b'e', 2) => DType::F16,
+            (b'?', 1) => DType::Bool,
+            (b'b', 1) => DType::I8,
+            (b'h', 2) => DType::I16,
+            (b'i' | b'l', 4) => DType::I32,
+            (b'l' | b'q', 8) => DType::I64,
+            (b'B', 1) => DType::U8,
+            (b'H', 2) => DType::U16,
+            (b'I' | b'L', 4) => DType::U32,
+            (b'L' | b'Q', 8) => DType::U64,
+            _ => bail!(
+                Type,
+                "expected native-endian bools, ints or floats, got the format {format:?}"
+            ),
+        };
+        // SAFETY: a contiguous export has `ndim` sizes.
+        let size = |axis| unsafe { *view.shape.add(axis) } as usize;
+        Ok(Spec { shape: (0..view.ndim as usize).map(size).collect(), dtype })
+    }
+}
+
+impl Drop for Export {
+    fn drop(&mut self) {
+        // SAFETY: the thread is attached in `with`, and releasing an unfilled view does nothing.
+        unsafe { ffi::PyBuffer_Release(&mut self.0) }
+    }
+}
+
+/// Lends the spec and the bytes of `array` to `copy`.
+pub fn read<T>(
+    array: &Bound<'_, PyAny>,
+    copy: impl FnOnce(&Spec, &[u8]) -> Result<T>,
+) -> PyResult<T> {
+    Export::with(array, ffi::PyBUF_FORMAT, |export| {
+        let bytes = match export.0.len as usize {
+            0 => &[],
+            // SAFETY: the export keeps `len` contiguous bytes alive until this closure returns.
+            len => unsafe { slice::from_raw_parts(export.0.buf.cast::<u8>(), len) },
+        };
+        let copied = export.spec().and_then(|spec| copy(&spec, bytes));
+        Ok(copied.map_err(|error| error.within("from_numpy", ""))?)
+    })
+}
+
+/// `numpy.empty`, and NumPy's dtype for each of ours that it has.
+struct NumPy {
+    empty: Py<PyAny>,
+    dtypes: Vec<Option<Py<PyAny>>>,
+}
+
+/// Makes an array of `spec`, whose bytes `fill` writes.
+pub fn create<'py>(
+    py: Python<'py>,
+    spec: &Spec,
+    fill: impl FnOnce(&mut [u8]) -> Result<()>,
+) -> PyResult<Bound<'py, PyAny>> {
+    static NUMPY: PyOnceLock<NumPy> = PyOnceLock::new();
+    let numpy = NUMPY.get_or_try_init(py, || {
+        let module = py.import("numpy")?;
+        let dtype = |&dtype: &DType| match dtype {
+            DType::BF16 => Ok(None),
+            _ => Ok(Some(module.call_method1("dtype", (dtype.name(),))?.unbind())),
+        };
+        let dtypes = DType::ALL.iter().map(dtype).collect::<PyResult<_>>()?;
+        PyResult::Ok(NumPy { empty: module.getattr("empty")?.unbind(), dtypes })
+    })?;
+    let dtype = numpy.dtypes[spec.dtype as usize].as_ref();
+    let dtype = dtype.ok_or_else(|| {
+        Error::new(ErrorKind::Type, "to_numpy: NumPy has no bfloat16; cast first")
+    })?;
+    let array = numpy.empty.bind(py).call1((PyTuple::new(py, &spec.shape)?, dtype))?;
+    Export::with(&array, ffi::PyBUF_WRITABLE, |export| {
+        let bytes = match export.0.len as usize {
+            0 => &mut [],
+            // SAFETY: the array is new, so nothing else refers to its `len` contiguous bytes.
+            len => unsafe { slice::from_raw_parts_mut(export.0.buf.cast::<u8>(), len) },
+        };
+        Ok(fill(bytes).map_err(|error| error.within("to_numpy", ""))?)
+    })?;
+    Ok(array)
+}

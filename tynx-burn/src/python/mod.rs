@@ -1,0 +1,217 @@
+//! The backend contract's methods, written once for every [`Engine`].
+//!
+//! `#[pyclass]` cannot be generic, so [`python_classes!`](crate::python_classes) declares a wheel's
+//! classes, and each of their methods calls a function here.
+
+mod classes;
+pub mod host;
+pub mod parse;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyTuple};
+use smallvec::SmallVec;
+
+use crate::engine::check_spec;
+use crate::{
+    Array, Buffers, DType, Engine, Error, ErrorKind, Program, Result, Spec, check_op, guard,
+};
+
+type Object<'py> = Bound<'py, PyAny>;
+type Buffer<H> = <<H as Handle>::Engine as Engine>::Buffer;
+
+/// How long a replay runs between looks for signals.
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
+
+/// A wheel's Python class for buffers.
+pub trait Handle {
+    type Engine: Engine;
+
+    fn wrap<'py>(
+        py: Python<'py>,
+        engine: &Arc<Self::Engine>,
+        buffer: Buffer<Self>,
+    ) -> PyResult<Object<'py>>;
+
+    /// The buffer in `object`, if it is one of `engine`'s.
+    fn peek<'a>(engine: &Arc<Self::Engine>, object: &'a Object<'_>) -> Option<&'a Buffer<Self>>;
+}
+
+#[inline]
+fn unwrap<'a, H: Handle>(
+    engine: &Arc<H::Engine>,
+    object: &'a Object<'_>,
+) -> PyResult<&'a Buffer<H>> {
+    H::peek(engine, object).ok_or_else(|| {
+        let message =
+            format!("expected a buffer of this backend and device, got {}", object.get_type());
+        Error::new(ErrorKind::Type, message).into()
+    })
+}
+
+/// Runs `work` with panics caught and, unless it is brief, with the GIL released.
+#[inline]
+fn call<E: Engine, T: Send>(
+    py: Python<'_>,
+    engine: &E,
+    cost: f64,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
+    if engine.is_brief(cost) { guard(work) } else { py.detach(|| guard(work)) }
+}
+
+pub fn dtypes<E: Engine>(engine: &E) -> Vec<&'static str> {
+    DType::ALL.iter().filter(|&&dtype| engine.supports(dtype)).map(|dtype| dtype.name()).collect()
+}
+
+pub fn from_numpy<'py, H: Handle>(
+    engine: &Arc<H::Engine>,
+    array: &Object<'py>,
+) -> PyResult<Object<'py>> {
+    let (py, device) = (array.py(), &**engine);
+    let buffer = host::read(array, |spec, bytes| {
+        check_spec(device, spec)?;
+        call(py, device, bytes.len() as f64, || device.upload(spec, bytes))
+    })?;
+    H::wrap(py, engine, buffer)
+}
+
+pub fn to_numpy<'py, H: Handle>(
+    engine: &Arc<H::Engine>,
+    buffer: &Object<'py>,
+) -> PyResult<Object<'py>> {
+    let (py, device) = (buffer.py(), &**engine);
+    let buffer = unwrap::<H>(engine, buffer)?;
+    host::create(py, buffer.spec(), |bytes| {
+        call(py, device, bytes.len() as f64, || device.download(buffer, bytes))
+    })
+}
+
+pub fn accepts<E: Engine>(
+    engine: &E,
+    primitive: &str,
+    inputs: &Object<'_>,
+    settings: &Object<'_>,
+) -> PyResult<bool> {
+    let Ok(Some(op)) = parse::op(primitive, settings) else { return Ok(false) };
+    let specs: SmallVec<[Spec; 6]> = parse::collect(inputs, parse::spec)?;
+    let specs: SmallVec<[&Spec; 6]> = specs.iter().collect();
+    let checked = guard(|| {
+        specs.iter().try_for_each(|spec| check_spec(engine, spec))?;
+        check_op(engine, &op, &specs)
+    });
+    Ok(checked.is_ok())
+}
+
+pub fn run<'py, H: Handle>(
+    engine: &Arc<H::Engine>,
+    primitive: &str,
+    inputs: &Object<'py>,
+    settings: &Object<'py>,
+) -> PyResult<Object<'py>> {
+    let (py, device) = (inputs.py(), &**engine);
+    let mut operands = Buffers::new();
+    parse::for_each(inputs, |input| {
+        unwrap::<H>(engine, &input).map(|buffer| operands.push(buffer.clone()))
+    })?;
+    let results = guard(|| {
+        let op = parse::known_op(primitive, settings)?;
+        let specs: SmallVec<[&Spec; 6]> = operands.iter().map(Array::spec).collect();
+        let outputs = check_op(device, &op, &specs)?;
+        let cost = op.flops(&specs, &outputs[0]).max(outputs[0].bytes() as f64);
+        drop(specs);
+        call(py, device, cost, || device.run(&op, operands, &outputs))
+    });
+    let mut results = results.map_err(|error| error.within(primitive, ""))?;
+    if results.len() == 1 {
+        return H::wrap(py, engine, results.swap_remove(0));
+    }
+    let results = results.into_iter().map(|buffer| H::wrap(py, engine, buffer));
+    Ok(PyTuple::new(py, results.collect::<PyResult<Vec<_>>>()?)?.into_any())
+}
+
+pub fn synchronize<E: Engine>(py: Python<'_>, engine: &E) -> PyResult<()> {
+    Ok(call(py, engine, 0.0, || engine.synchronize())?)
+}
+
+pub fn compile<H: Handle>(
+    engine: &Arc<H::Engine>,
+    graph: &Object<'_>,
+) -> PyResult<Program<H::Engine>> {
+    let parsed = parse::graph(graph, |buffer| unwrap::<H>(engine, buffer).cloned())?;
+    Ok(graph.py().detach(|| guard(|| Program::compile(&**engine, parsed)))?)
+}
+
+/// Lends the buffers in the sequence `inputs` to `work`.
+fn with_buffers<H: Handle, T>(
+    engine: &Arc<H::Engine>,
+    inputs: &Object<'_>,
+    work: impl FnOnce(&[&Buffer<H>]) -> PyResult<T>,
+) -> PyResult<T> {
+    // Owning the objects keeps the buffers alive if another thread changes the sequence.
+    let objects: SmallVec<[Object<'_>; 16]> = parse::collect(inputs, |input| Ok(input.clone()))?;
+    let mut buffers = SmallVec::<[_; 16]>::with_capacity(objects.len());
+    for object in &objects {
+        buffers.push(unwrap::<H>(engine, object)?);
+    }
+    work(&buffers)
+}
+
+pub fn replay<'py, H: Handle>(
+    engine: &Arc<H::Engine>,
+    program: &Program<H::Engine>,
+    inputs: &Object<'py>,
+    donated: &Object<'py>,
+) -> PyResult<Bound<'py, PyList>> {
+    let py = inputs.py();
+    let donated: Vec<usize> = parse::collect(donated, parse::size)?;
+    with_buffers::<H, _>(engine, inputs, |inputs| {
+        let mut run = program.start(engine, inputs, &donated)?;
+        if engine.is_brief(program.work()) {
+            run.advance(None)?;
+        }
+        while !run.is_finished() {
+            py.detach(|| run.advance(Some(Instant::now() + SIGNAL_INTERVAL)))?;
+            if !run.is_finished() {
+                py.check_signals()?;
+            }
+        }
+        let outputs = PyList::empty(py);
+        run.outputs().try_for_each(|buffer| outputs.append(H::wrap(py, engine, buffer)?))?;
+        Ok(outputs)
+    })
+}
+
+/// A step's name, label, seconds and arithmetic: `tynx.backend.StepTiming`.
+pub type StepTiming = (String, String, f64, f64);
+
+pub fn profile<H: Handle>(
+    engine: &Arc<H::Engine>,
+    program: &Program<H::Engine>,
+    inputs: &Object<'_>,
+) -> PyResult<Vec<StepTiming>> {
+    let py = inputs.py();
+    with_buffers::<H, _>(engine, inputs, |inputs| {
+        let mut run = program.start(engine, inputs, &[])?;
+        synchronize(py, &**engine)?;
+        let mut timings = Vec::new();
+        for step in program.steps() {
+            let elapsed = call(py, &**engine, step.flops, || {
+                let start = Instant::now();
+                run.advance(Some(start))?;
+                engine.synchronize()?;
+                Ok(start.elapsed())
+            })?;
+            timings.push((
+                step.name.to_string(),
+                step.label.clone(),
+                elapsed.as_secs_f64(),
+                step.flops,
+            ));
+            py.check_signals()?;
+        }
+        Ok(timings)
+    })
+}
