@@ -1,0 +1,1 @@
+"""Side-by-side measurements of tynx and its peers. Run `python -m benchmarks --help`."""

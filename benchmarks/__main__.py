@@ -1,0 +1,82 @@
+"""Measure tynx beside its peers, and print the ratios. Below 1, tynx is ahead."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from benchmarks import models
+from benchmarks.measure import MismatchError, Row, measure
+from benchmarks.rows import ROWS
+
+_LAYOUT = "{:<23}{:>10}  {:<15}{:>10}{:>7}{:>8}  {}"
+
+
+def _figure(value: float, row: Row) -> str:
+    if row.kind == "memory":
+        return f"{value / 1e6:.0f} MB"
+    scale, unit = (1e6, "µs") if value < 1e-3 else (1e3, "ms") if value < 1 else (1, "s")
+    return f"{value * scale:.3g} {unit}"
+
+
+def _line(row: Row, figures: dict[str, float]) -> str:
+    ours = figures["tynx"]
+    if not row.peers:
+        verdict = "" if row.target is None or ours <= row.target else "missed"
+        limit = _figure(row.target, row) if row.target else ""
+        return _LAYOUT.format(row.name, _figure(ours, row), "", "", "", limit, verdict)
+    peer = min(row.peers, key=figures.__getitem__)
+    ratio = ours / figures[peer]
+    verdict = "" if row.target is None or ratio <= row.target else "missed"
+    cells = [
+        _figure(ours, row),
+        peer,
+        _figure(figures[peer], row),
+        f"{ratio:.2f}",
+        row.target or "",
+    ]
+    return _LAYOUT.format(row.name, *cells, verdict)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("rows", nargs="*", help="names or globs, such as 'step-*'; default: all")
+    parser.add_argument("--list", action="store_true", help="name the rows, and stop")
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each runtime gets")
+    parser.add_argument("--skip", action="append", default=[], metavar="PEER", help="omit a peer")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
+    options = parser.parse_args()
+    for pattern in options.rows:
+        if not any(fnmatchcase(row.name, pattern) for row in ROWS):
+            parser.error(f"no row matches {pattern!r}; see --list")
+    rows = [row for row in ROWS if any(fnmatchcase(row.name, p) for p in options.rows or ["*"])]
+    if options.list:
+        print("\n".join(row.name for row in rows))
+        return 0
+
+    for name in {name for row in rows for name in row.models}:
+        models.path(name)
+    print(_LAYOUT.format("row", "tynx", "best peer", "", "ratio", "target", "").rstrip())
+    measured = {}
+    for row in rows:
+        peers = {name: setup for name, setup in row.peers.items() if name not in options.skip}
+        if row.peers and not peers:
+            continue
+        row = replace(row, peers=peers)
+        try:
+            measured[row.name] = figures = measure(row, options.rounds)
+            print(_line(row, figures).rstrip(), flush=True)
+        except (MismatchError, RuntimeError, EOFError) as error:
+            measured[row.name] = {}
+            print(f"{row.name:<23}failed: {error or 'its process died'}", flush=True)
+    if options.json:
+        options.json.write_text(json.dumps(measured, indent=2))
+    return 0 if all(measured.values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
