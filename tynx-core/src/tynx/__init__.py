@@ -1,0 +1,117 @@
+"""tynx: the ONNX runtime that trains."""
+
+from typing import TYPE_CHECKING, Any
+
+from tynx import _methods, autograd, nn, optim  # noqa: F401  (_methods completes Tensor)
+from tynx._capture.function import compile
+from tynx._devices import Device as device
+from tynx._devices import (
+    available_backends,
+    get_default_backend,
+    get_num_threads,
+    set_default_backend,
+    set_num_threads,
+    synchronize,
+)
+from tynx._dtypes import DType as dtype
+from tynx._dtypes import (
+    bfloat16,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from tynx._dtypes import bool_ as bool
+from tynx._engine.state import (
+    enable_grad,
+    inference_mode,
+    is_grad_enabled,
+    no_grad,
+    set_grad_enabled,
+)
+from tynx._engine.tensor import Tensor
+from tynx._errors import CaptureError, CaptureWarning
+from tynx._functions import *  # noqa: F403
+from tynx._functions import __all__ as _function_names
+from tynx._random import Generator, get_rng_state, initial_seed, manual_seed, set_rng_state
+
+if TYPE_CHECKING:
+    from tynx import distributions as distributions
+    from tynx import onnx as onnx
+    from tynx.onnx import Session as Session
+    from tynx.onnx import load as load
+    from tynx.onnx import load_onnx as load_onnx
+
+__version__ = "0.3.0"
+
+__all__ = [
+    "CaptureError",
+    "CaptureWarning",
+    "Generator",
+    "Tensor",
+    "autograd",
+    "available_backends",
+    "bfloat16",
+    "bool",
+    "compile",
+    "device",
+    "dtype",
+    "enable_grad",
+    "float16",
+    "float32",
+    "float64",
+    "get_default_backend",
+    "get_num_threads",
+    "get_rng_state",
+    "inference_mode",
+    "initial_seed",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "is_grad_enabled",
+    "manual_seed",
+    "nn",
+    "no_grad",
+    "optim",
+    "set_default_backend",
+    "set_grad_enabled",
+    "set_num_threads",
+    "set_rng_state",
+    "synchronize",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+]
+__all__ += _function_names
+
+# Imported on first use, to keep `import tynx` fast: the module that has each, or None for a module.
+_LAZY = {
+    "Session": "tynx.onnx",
+    "distributions": None,
+    "load": "tynx.onnx",
+    "load_onnx": "tynx.onnx",
+    "onnx": None,
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        import importlib
+
+        if name not in _LAZY:
+            raise AttributeError(f"module 'tynx' has no attribute {name!r}")
+        module = importlib.import_module(_LAZY[name] or f"tynx.{name}")
+        globals()[name] = getattr(module, name) if _LAZY[name] else module
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__all__, *_LAZY})

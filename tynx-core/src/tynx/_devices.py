@@ -1,0 +1,183 @@
+"""Devices: a backend's name, resolved to the open backend."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tynx import _plugins
+from tynx._errors import DTypeError
+from tynx.backend import CONTRACT_VERSION, Backend
+
+if TYPE_CHECKING:
+    from tynx._dtypes import DType
+
+_CONTRACT = ("dtypes", "from_numpy", "to_numpy", "accepts", "run", "synchronize")
+
+
+class Device(str):
+    """Where a tensor lives. It is its own name, so `x.device == "flex"` holds."""
+
+    __slots__ = ("_backend", "_dtypes", "_run", "_scalars", "type")
+
+    type: str
+    """The backend's name, without an adapter's number."""
+    _backend: Backend
+    _dtypes: frozenset[str]
+    _run: Callable[..., Any]
+    _scalars: dict[Any, Any]
+
+    def __new__(cls, name: str, index: int | None = None) -> Device:
+        return as_device(name if index is None else f"{name}:{index}")
+
+    def __repr__(self) -> str:
+        return f"device({str(self)!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_device, (str(self),)
+
+
+_open: dict[str, Device] = {}
+_opening = threading.RLock()
+_default: Device | None = None
+
+
+def wrap_backend(name: str, backend: Backend) -> Device:
+    """Check a backend against the contract, and make the device that stands for it."""
+    version = getattr(backend, "contract_version", None)
+    if version != CONTRACT_VERSION:
+        raise RuntimeError(
+            f"it speaks contract version {version}, and this tynx speaks {CONTRACT_VERSION}"
+        )
+    if missing := [member for member in _CONTRACT if not hasattr(backend, member)]:
+        raise RuntimeError(f"it lacks {', '.join(missing)}, which the contract requires")
+    device = str.__new__(Device, name)
+    device.type = name.partition(":")[0]
+    device._backend, device._run = backend, backend.run
+    device._dtypes = frozenset(backend.dtypes)
+    device._scalars = {}
+    return device
+
+
+def _open_device(name: str) -> Device:
+    if name == "cpu":
+        return as_device("flex" if "flex" in _plugins.plugins() else _first_usable())
+    kind, colon, number = name.partition(":")
+    if colon and not number.isdecimal():
+        raise ValueError(f'expected a backend such as "flex" or "wgpu:1", got {name!r}')
+    if colon and int(number) == 0:
+        return as_device(kind)
+    plugin = _plugins.plugins().get(kind)
+    if plugin is None:
+        usable = ", ".join(_usable()) or "none"
+        remedy = _plugins.install_hint(kind) or f"the usable ones are: {usable}"
+        raise RuntimeError(f"no backend named {kind!r} is installed; {remedy}")
+    try:
+        return wrap_backend(name, plugin.call("tynx_backend", index=int(number) if colon else None))
+    except Exception as error:
+        reason = _plugins.describe(error)
+        raise RuntimeError(f"the backend {name!r} is not usable: {reason}") from error
+
+
+def as_device(name: str | None) -> Device:
+    """Resolve a backend's name. None is the default backend."""
+    if type(name) is Device:
+        return name
+    if name is None:
+        return _default or _choose_default()
+    if not isinstance(name, str):
+        raise TypeError(f'expected a backend\'s name such as "flex", got {name!r}')
+    if name not in _open:
+        with _opening:
+            if name not in _open:
+                _open[name] = _open_device(name)
+    return _open[name]
+
+
+def backend_problems() -> dict[str, str | None]:
+    """Every installed backend, with the reason it cannot be used, or None if it can."""
+    problems: dict[str, str | None] = {}
+    for name, plugin in _plugins.plugins().items():
+        if name != "cpu" and (plugin.implements("tynx_backend") or plugin.failure):
+            try:
+                as_device(name)
+                problems[name] = None
+            except RuntimeError as error:
+                problems[name] = str(error)
+    return problems
+
+
+def _usable() -> list[str]:
+    return [name for name, problem in backend_problems().items() if problem is None]
+
+
+def _first_usable() -> str:
+    usable = _usable()
+    if len(usable) == 1:
+        return usable[0]
+    if usable:
+        raise RuntimeError(
+            f"flex is not installed, so choose one of {', '.join(usable)} with TYNX_BACKEND or "
+            "tynx.set_default_backend"
+        )
+    reasons = "".join(f"; {problem}" for problem in backend_problems().values())
+    raise RuntimeError(f"no backend is usable; {_plugins.install_hint('flex')}{reasons}")
+
+
+def _choose_default() -> Device:
+    global _default
+    _default = as_device(os.environ.get("TYNX_BACKEND") or "cpu")
+    return _default
+
+
+def require_dtype(device: Device, dtype: DType) -> None:
+    """Refuse a dtype that the backend does not hold."""
+    if dtype not in device._dtypes:
+        held = ", ".join(sorted(device._dtypes))
+        raise DTypeError(f"the backend {str(device)!r} has no {dtype}; it has {held}")
+
+
+def open_devices() -> list[Device]:
+    """The devices that have been used."""
+    return list(dict.fromkeys(_open.values()))
+
+
+def available_backends() -> list[str]:
+    """The names of the backends that can be used here, the default first."""
+    default = (_default or os.environ.get("TYNX_BACKEND") or "flex").partition(":")[0]
+    return sorted(_usable(), key=lambda name: name != default)
+
+
+def set_default_backend(name: str) -> None:
+    """Choose where new tensors and models go when no device is given."""
+    global _default
+    _default = as_device(name)
+
+
+def get_default_backend() -> Device:
+    """Where new tensors and models go when no device is given."""
+    return as_device(None)
+
+
+def synchronize(device: str | None = None) -> None:
+    """Wait for queued work on one device, or on all in use, and raise any error that it met."""
+    for each in open_devices() if device is None else [as_device(device)]:
+        each._backend.synchronize()
+
+
+def get_num_threads() -> int:
+    """How many threads the CPU backend uses."""
+    return int(getattr(as_device("cpu")._backend, "get_num_threads", lambda: 1)())
+
+
+def set_num_threads(count: int) -> None:
+    """Set how many threads the CPU backend uses."""
+    if not isinstance(count, int) or count < 1:
+        raise ValueError(f"set_num_threads: expected a positive integer, got {count!r}")
+    device = as_device("cpu")
+    if hasattr(device._backend, "set_num_threads"):
+        device._backend.set_num_threads(count)
+    elif count != 1:
+        raise RuntimeError(f"set_num_threads: the backend {str(device)!r} has one thread")

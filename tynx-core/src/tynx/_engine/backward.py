@@ -1,0 +1,95 @@
+"""The backward pass: an iterative walk of the tape, newest node first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from tynx._engine.aliasing import assign, copy_of
+from tynx._engine.state import current, no_grad, set_grad_enabled
+from tynx._engine.tape import Leaf, Node
+from tynx._engine.tensor import Tensor
+
+
+def reachable(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
+    """The nodes that gradients reach from `roots`, oldest first, not passing those that `stop`."""
+    seen = set(roots)
+    pending = list(seen)
+    while pending:
+        node = pending.pop()
+        if stop is None or not stop(node):
+            for parent in node.parents:
+                if parent is not None and parent not in seen:
+                    seen.add(parent)
+                    pending.append(parent)
+    return sorted(seen, key=lambda node: node.order)
+
+
+def propagate(
+    seeds: Sequence[tuple[Node, Tensor]],
+    targets: Collection[Node] | None,
+    *,
+    retain_graph: bool,
+    create_graph: bool,
+    boundary: bool = False,
+) -> dict[Node, Tensor]:
+    """The gradients that arrive at `targets`, or at every leaf if that is None.
+
+    With `boundary`, the walk neither passes the targets nor runs their hooks.
+    """
+    stop = targets.__contains__ if boundary and targets is not None else None
+    nodes = reachable((node for node, _ in seeds), stop)
+    wanted = {node for node in nodes if type(node) is Leaf} if targets is None else set(targets)
+    useful = set(wanted)
+    steps = set()
+    for node in nodes:
+        if not (boundary and node in wanted) and not useful.isdisjoint(node.parents):
+            useful.add(node)
+            steps.add(node)
+    if current.trace is not None and not boundary:
+        current.trace.before_backward(steps, wanted)
+
+    pending: dict[Node, Any] = {}
+    arrived = {}
+    with set_grad_enabled(create_graph):
+        for node, seed in seeds:
+            _accumulate(pending, node, seed)
+        while nodes:
+            node = nodes.pop()
+            gradient = pending.pop(node, None)
+            if gradient is None:
+                continue
+            if not (boundary and node in wanted):
+                for hook in node.hooks:
+                    replacement = hook(gradient)
+                    gradient = gradient if replacement is None else replacement
+            if node in wanted:
+                arrived[node] = gradient
+            if node in steps:
+                needs = [parent in useful for parent in node.parents]
+                shares = node.backward(gradient, needs)
+                for parent, share, need in zip(node.parents, shares, needs, strict=False):
+                    if need and parent is not None and share is not None:
+                        _accumulate(pending, parent, share)
+                if not retain_graph:
+                    node.release()
+    return arrived
+
+
+def _accumulate(pending: dict[Node, Any], node: Node, share: Any) -> None:
+    known = pending.get(node)
+    if known is None:
+        pending[node] = share
+    else:
+        pending[node] = known | share if type(share) is dict else known + share
+
+
+def add_to_grad(leaf: Leaf, gradient: Tensor, create_graph: bool = False) -> None:
+    """Add to a leaf's `.grad`: in place, unless the sum itself must be differentiable."""
+    known = leaf.read()
+    if known is None or create_graph:
+        with set_grad_enabled(create_graph):
+            leaf.write(copy_of(gradient if known is None else known + gradient))
+    else:
+        with no_grad():
+            assign(known, known + gradient)

@@ -1,0 +1,123 @@
+"""The one dispatch point. Autograd and capture both listen here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tynx._engine.state import current, using
+from tynx._engine.tape import OperationNode
+from tynx._engine.tensor import Tensor, local, wrap
+from tynx._errors import OperandError
+from tynx.backend import Spec
+
+if TYPE_CHECKING:
+    from tynx._devices import Device
+    from tynx._engine.primitive import Primitive
+    from tynx.backend import Buffer, Settings
+
+NO_SETTINGS: Settings = {}
+
+
+def apply(
+    primitive: Primitive,
+    operands: Sequence[Tensor],
+    settings: Settings = NO_SETTINGS,
+    device: Device | None = None,
+) -> Any:
+    """Run a primitive, or record it if a trace is open. `device` is for one with no operands."""
+    trace = current.trace
+    if device is None:
+        device = operands[0].device
+    if trace is not None:
+        operands = [trace.local(operand) for operand in operands]
+        trace = current.trace  # Reading an operand can break the graph.
+    buffers = []
+    tracked = False
+    for operand in operands:
+        if operand.device is not device:
+            raise RuntimeError(
+                f"{primitive.name}: expected all tensors on one backend, got {device} and "
+                f"{operand.device}; move one with .to()"
+            )
+        view = operand._view
+        if view is not None and view.version != view.root.version:
+            refresh(operand)
+        buffers.append(operand._cell.buffer)
+        if operand._node is not None:
+            tracked = current.grad_enabled
+    try:
+        result = primitive.rule(*operands, **settings)
+    except OperandError as error:
+        raise type(error)(f"{primitive.name}: {error}") from None
+
+    if primitive.decomposition is not None and (
+        (tracked and _beyond_gradient_rule(primitive, operands))
+        or (trace is None and not _accepted(primitive, operands, settings, device))
+    ):
+        return primitive.decomposition(*operands, **settings)
+
+    if trace is None:
+        output = device._run(primitive.name, buffers, settings)
+    else:
+        output = trace.record(primitive, buffers, settings, result, device)
+    if primitive.results > 1:
+        return [wrap(buffer, *spec, device) for buffer, spec in zip(output, result, strict=True)]
+    shape, dtype = result
+    if tracked and primitive.gradient is not None and dtype.is_floating_point:
+        node = OperationNode(primitive, settings, operands, buffers, output, shape, dtype)
+        return wrap(output, shape, dtype, device, node)
+    return wrap(output, shape, dtype, device)
+
+
+def apply_many(
+    primitive: Primitive,
+    operands: Sequence[Tensor],
+    settings: Settings,
+    device: Device | None = None,
+) -> Sequence[Tensor]:
+    """`apply`, with the results in a sequence however many there are."""
+    results = apply(primitive, operands, settings, device)
+    return list(results) if primitive.results > 1 else [results]
+
+
+def _beyond_gradient_rule(primitive: Primitive, operands: Sequence[Tensor]) -> bool:
+    first = primitive.differentiable
+    return first is not None and any(operand._node is not None for operand in operands[first:])
+
+
+def _accepted(
+    primitive: Primitive, operands: Sequence[Tensor], settings: Settings, device: Device
+) -> bool:
+    specs = [Spec(operand.shape, operand.dtype) for operand in operands]
+    return device._backend.accepts(primitive.name, specs, settings)
+
+
+def refresh(tensor: Tensor) -> None:
+    """Derive a view again if its root has been written, and likewise the views above it."""
+    stale = []
+    while (view := tensor._view) is not None and view.version != view.root.version:
+        stale.append((tensor, view, view.root.version))
+        tensor = view.parent
+    for tensor, view, version in reversed(stale):
+        fresh = view.parent
+        if view.primitive is not None:
+            with using(grad_enabled=view.tracked):
+                fresh = apply(view.primitive, (fresh,), view.settings)
+        tensor._cell.buffer = fresh._cell.buffer
+        if view.tracked:
+            tensor._node = fresh._node
+        view.version = version
+
+
+def settled(tensor: Tensor) -> Tensor:
+    """The tensor as this thread must see it, with its buffer and its tape node up to date."""
+    tensor = local(tensor)
+    if tensor._view is not None:
+        refresh(tensor)
+    return tensor
+
+
+def buffer_of(tensor: Tensor) -> Buffer:
+    """A tensor's present buffer. In a trace that is a symbolic value."""
+    return settled(tensor)._cell.buffer

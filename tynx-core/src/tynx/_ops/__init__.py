@@ -1,0 +1,1 @@
+"""PyTorch-shaped functions: argument handling, broadcasting and type promotion over primitives."""

@@ -1,0 +1,38 @@
+"""The primitives, one file per family. `docs/primitives.md` specifies them.
+
+Rules here are tensor code, so they may use Tensor's operators and methods.
+"""
+
+from tynx._engine.primitive import PRIMITIVES
+from tynx._primitives import (
+    activation,
+    attention,
+    convolution,
+    elementwise,
+    indexing,
+    matmul,
+    movement,
+    normalization,
+    optimizer,
+    pooling,
+    random,
+    reduction,
+    sources,
+)
+
+__all__ = [
+    "PRIMITIVES",
+    "activation",
+    "attention",
+    "convolution",
+    "elementwise",
+    "indexing",
+    "matmul",
+    "movement",
+    "normalization",
+    "optimizer",
+    "pooling",
+    "random",
+    "reduction",
+    "sources",
+]
