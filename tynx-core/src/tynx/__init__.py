@@ -45,6 +45,7 @@ from tynx._random import Generator, get_rng_state, initial_seed, manual_seed, se
 if TYPE_CHECKING:
     from tynx import distributions as distributions
     from tynx import onnx as onnx
+    from tynx import profiler as profiler
     from tynx.onnx import Session as Session
     from tynx.onnx import load as load
     from tynx.onnx import load_onnx as load_onnx
@@ -100,6 +101,7 @@ _LAZY = {
     "load": "tynx.onnx",
     "load_onnx": "tynx.onnx",
     "onnx": None,
+    "profiler": None,
 }
 
 if not TYPE_CHECKING:

@@ -18,7 +18,7 @@ from tynx._engine.tracing import graph_break, outside_trace
 from tynx._engine.transfer import download, upload
 from tynx._errors import DTypeError, ShapeError
 from tynx._ops.arguments import Sizes, as_shape
-from tynx._ops.creation import finished
+from tynx._ops.creation import finished, like
 from tynx._primitives.elementwise import cos, log1p, sqrt
 from tynx._primitives.random import random_uniform
 
@@ -121,3 +121,13 @@ def randn(
     radius, angle = (uniform(as_shape(size), as_device(device), generator) for _ in range(2))
     values = sqrt(log1p(-radius) * -2) * cos(angle * (2 * math.pi))
     return finished(values.to(kind), requires_grad)
+
+
+def rand_like(input: Tensor, **options: Any) -> Tensor:
+    """Uniform values in [0, 1), in `input`'s shape, dtype and device."""
+    return rand(input.shape, **like(input, options))
+
+
+def randn_like(input: Tensor, **options: Any) -> Tensor:
+    """Standard normal values in `input`'s shape, dtype and device."""
+    return randn(input.shape, **like(input, options))

@@ -10,10 +10,10 @@ from tynx._dim import same
 from tynx._engine.primitive import Primitive
 from tynx._engine.tensor import Tensor
 from tynx._errors import DTypeError, ShapeError
-from tynx._ops.arguments import Axes, Sizes, as_axes, as_shape
+from tynx._ops.arguments import Axes, Sizes, as_axes, as_axis, as_shape
 from tynx._ops.conversion import clone
 from tynx._ops.promotion import as_type
-from tynx._primitives import reduction
+from tynx._primitives import activation, reduction
 from tynx._primitives.checks import broadcasts_to
 from tynx._primitives.elementwise import widened
 from tynx._primitives.movement import reshape
@@ -63,3 +63,23 @@ def sum_to_size(self: Tensor, *size: Sizes) -> Tensor:
     )
     total = reduction.sum_(self, axes=axes, keepdims=False) if axes else self
     return total if same(total.shape, shape) else reshape(total, shape=shape)
+
+
+def _normalised(primitive: Primitive, x: Tensor, dim: int | None, dtype: Any) -> Tensor:
+    x = x if dtype is None else as_type(x, _dtypes.as_dtype(dtype))
+    if dim is None:
+        dim = 0 if len(x.shape) in (0, 1, 3) else 1  # PyTorch's deprecated guess
+    axis = as_axis(dim, len(x.shape), primitive.name)
+    if not x.shape:
+        return reshape(primitive(reshape(x, shape=(1,)), axis=0), shape=())
+    return primitive(x, axis=axis)
+
+
+def softmax(input: Tensor, dim: int | None = None, dtype: Any = None) -> Tensor:
+    """Exponentials that sum to 1 along `dim`."""
+    return _normalised(activation.softmax, input, dim, dtype)
+
+
+def log_softmax(input: Tensor, dim: int | None = None, dtype: Any = None) -> Tensor:
+    """The logarithm of `softmax`, accurate where that underflows."""
+    return _normalised(activation.log_softmax, input, dim, dtype)

@@ -298,7 +298,7 @@ class Module:
     def to(
         self, *args: Any, device: str | None = None, dtype: Any = None, non_blocking: bool = False
     ) -> Self:
-        """Move every parameter and buffer, or cast the floating-point ones. They stay themselves."""
+        """Move every parameter and buffer, or cast the float ones. They stay the same objects."""
         place, kind = destination(args, device, dtype)
         if kind is not None and not kind.is_floating_point:
             raise TypeError(f"Module.to: expected a floating-point dtype, got {kind}")

@@ -1,0 +1,1 @@
+"""The functions of `tynx.nn.functional`, one file per family."""

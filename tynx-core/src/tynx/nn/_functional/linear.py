@@ -1,0 +1,91 @@
+"""Linear maps, embeddings and distances."""
+
+from __future__ import annotations
+
+from tynx import _dtypes
+from tynx._engine.dispatch import apply
+from tynx._engine.state import is_grad_enabled
+from tynx._engine.tensor import Tensor
+from tynx._errors import DTypeError, ShapeError
+from tynx._ops.arguments import Axes
+from tynx._ops.arithmetic import where
+from tynx._ops.linalg import matmul
+from tynx._primitives.indexing import take
+from tynx._primitives.movement import permute
+from tynx._primitives.sources import positions
+
+_TRANSPOSE = {"axes": (1, 0)}
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias`."""
+    if not isinstance(input, Tensor):
+        raise TypeError(f"linear: expected a Tensor as the input, got {type(input).__name__}")
+    if input.shape[-1:] != weight.shape[-1:]:
+        raise ShapeError(
+            f"linear: expected an input of {weight.shape[-1]} features for a weight of shape "
+            f"{weight.shape}, got shape {input.shape}"
+        )
+    columns = weight if len(weight.shape) == 1 else apply(permute, (weight,), _TRANSPOSE)
+    product = matmul(input, columns)
+    return product if bias is None else product + bias
+
+
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input1ᵀ weight[k] input2 + bias[k]` for each output `k`."""
+    pairs = (input1.unsqueeze(-1) * input2.unsqueeze(-2)).flatten(-2)
+    if (input1.shape[-1], input2.shape[-1]) != weight.shape[1:]:
+        raise ShapeError(
+            f"bilinear: expected inputs of {weight.shape[1:]} features, got shapes "
+            f"{input1.shape} and {input2.shape}"
+        )
+    return linear(pairs, weight.flatten(1), bias)
+
+
+def as_indices(input: Tensor, operation: str) -> Tensor:
+    """An integer tensor as int64."""
+    if not input.dtype.is_integer:
+        raise DTypeError(f"{operation}: expected integer indices, got {input.dtype}; use .long()")
+    return input.to(_dtypes.int64)
+
+
+def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
+    """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient."""
+    if len(weight.shape) != 2:
+        raise ShapeError(f"embedding: expected a 2-d weight, got shape {weight.shape}")
+    rows, count = take(weight, as_indices(input, "embedding"), axis=0), weight.shape[0]
+    if padding_idx is None:
+        return rows
+    if not -count <= padding_idx < count:
+        raise IndexError(f"embedding: expected a padding_idx below {count}, got {padding_idx}")
+    if not is_grad_enabled():
+        return rows
+    return where((input == padding_idx % count).unsqueeze(-1), rows.detach(), rows)
+
+
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """int64 rows that are 1 at each index. Without `num_classes` this reads the greatest index."""
+    indices = as_indices(tensor, "one_hot")
+    count = int(indices.max()) + 1 if num_classes == -1 else num_classes
+    classes = positions(count, tensor.device)
+    # The look-up refuses an index that is out of range.
+    return (take(classes, indices, axis=0).unsqueeze(-1) == classes).long()
+
+
+def normalize(input: Tensor, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> Tensor:
+    """`input` over its norm along `dim`, or over `eps` if that is greater."""
+    return input / input.norm(p, dim, keepdim=True).clamp(min=eps)
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """The cosine of the angle between vectors along `dim`."""
+    shape = (x1.detach() + x2.detach()).shape if x1.shape != x2.shape else x1.shape
+    first, second = (normalize(x.expand(shape), 2, dim, eps) for x in (x1, x2))
+    return (first * second).sum(dim)
+
+
+def pairwise_distance(
+    x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
+) -> Tensor:
+    """The norm of `x1 - x2 + eps` along the last axis."""
+    return (x1 - x2 + eps).norm(p, -1, keepdim)

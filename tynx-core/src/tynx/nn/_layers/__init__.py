@@ -1,0 +1,1 @@
+"""The layers of `tynx.nn`, one file per family."""
