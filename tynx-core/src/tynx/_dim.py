@@ -166,8 +166,8 @@ class Dim:
     __mod__, __rmod__ = _arithmetic(lambda a, b: a - _floor_divide(a, b) * b, operator.mod)
     __truediv__, __rtruediv__ = _arithmetic(None, operator.truediv)
     __pow__, __rpow__ = _arithmetic(None, operator.pow)
-    __eq__ = _comparison("==", operator.eq)  # type: ignore[assignment]
-    __ne__ = _comparison("!=", operator.ne)  # type: ignore[assignment]
+    __eq__ = _comparison("==", operator.eq)
+    __ne__ = _comparison("!=", operator.ne)
     __lt__ = _comparison("<", operator.lt)
     __le__ = _comparison("<=", operator.le)
     __gt__ = _comparison(">", operator.gt)

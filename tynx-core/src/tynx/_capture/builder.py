@@ -142,7 +142,7 @@ def _unchanged(inputs: Sequence[Value], settings: Settings, result: Result) -> _
 
 def _reshape(inputs: Sequence[Value], settings: Settings, result: Result) -> _Simpler:
     inner = _made_by(inputs[0], movement.reshape)
-    return _unchanged(inputs, settings, result) or (inner and (inner.inputs, settings))
+    return _unchanged(inputs, settings, result) or ((inner.inputs, settings) if inner else None)
 
 
 def _permute(inputs: Sequence[Value], settings: Settings, result: Result) -> _Simpler:
@@ -150,7 +150,9 @@ def _permute(inputs: Sequence[Value], settings: Settings, result: Result) -> _Si
     if axes == tuple(range(len(axes))):
         return inputs[0]
     inner = _made_by(inputs[0], movement.permute)
-    return inner and (inner.inputs, {"axes": tuple(inner.settings["axes"][a] for a in axes)})
+    if inner is None:
+        return None
+    return inner.inputs, {"axes": tuple(inner.settings["axes"][axis] for axis in axes)}
 
 
 def _concat(inputs: Sequence[Value], settings: Settings, result: Result) -> _Simpler:
@@ -171,13 +173,13 @@ def _neutral(element: int, commutes: bool) -> _Identity:
 
 
 def _idempotent(primitive: Primitive) -> _Identity:
-    return lambda inputs, settings, result: _made_by(inputs[0], primitive) and inputs[0]
+    return lambda inputs, settings, result: inputs[0] if _made_by(inputs[0], primitive) else None
 
 
 def _involution(primitive: Primitive) -> _Identity:
     def identity(inputs: Sequence[Value], settings: Settings, result: Result) -> _Simpler:
         inner = _made_by(inputs[0], primitive)
-        return inner and inner.inputs[0]
+        return inner.inputs[0] if inner else None
 
     return identity
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tynx._capture.builder import Builder
-from tynx._capture.lowering import compile_program
+from tynx._capture.lowering import compile_program, run
 from tynx._capture.program import Program, Value, schedule, used_values
 from tynx._capture.trace import Trace
 from tynx._devices import Device
@@ -102,7 +102,7 @@ class CompiledBackward:
                 reached,
             )
         executable, reached = self._executables[present]
-        buffers = executable.run([*saved, *(buffer_of(seeds[index]) for index in present)], ())
+        buffers = run(executable, [*saved, *(buffer_of(seeds[index]) for index in present)], ())
         gradients: list[Tensor | None] = [None] * len(self._backward.outputs)
         for index, buffer in zip(reached, buffers, strict=True):
             value = self._backward.outputs[index]
@@ -114,15 +114,15 @@ class CompiledBackward:
 class CompiledNode(JointNode):
     """One call of a compiled function. What it saved belongs to it alone."""
 
-    __slots__ = ("_run",)
+    __slots__ = ("_compiled",)
 
     name = "a compiled function"
 
     def __init__(
-        self, parents: Sequence[Node | None], saved: list[Buffer], run: CompiledBackward
+        self, parents: Sequence[Node | None], saved: list[Buffer], compiled: CompiledBackward
     ) -> None:
         super().__init__(parents, saved)
-        self._run = run
+        self._compiled = compiled
 
     def backward(self, gradient: dict[int, Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
         if current.grad_enabled:
@@ -130,4 +130,4 @@ class CompiledNode(JointNode):
                 "backward: create_graph=True cannot pass through a compiled function; take the "
                 "gradient inside that function, or call it uncompiled"
             )
-        return self._run(self.saved_buffers(), gradient)
+        return self._compiled(self.saved_buffers(), gradient)

@@ -1,4 +1,4 @@
-"""The conditions, outside its arguments' shapes, under which a graph does what its function would."""
+"""The conditions, besides its signature, under which a graph does what its function would."""
 
 from __future__ import annotations
 

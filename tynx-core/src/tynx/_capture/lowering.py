@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from tynx._capture.builder import constant_buffer, settings_key
@@ -13,9 +14,9 @@ from tynx._devices import Device
 from tynx._dim import substitute
 from tynx._dtypes import as_dtype
 from tynx._engine.primitive import PRIMITIVES, Primitive
-from tynx._engine.state import using
+from tynx._engine.state import current, using
 from tynx._engine.tensor import wrap
-from tynx.backend import Buffer, Executable, Graph, Node, Settings, Spec
+from tynx.backend import Buffer, Executable, Graph, Node, Settings, Spec, StepTiming
 
 
 def decomposed(
@@ -99,13 +100,31 @@ class _Interpreter:
     """The executable of a backend that has no `compile`."""
 
     def __init__(self, graph: Graph, device: Device) -> None:
-        self._graph, self._run = graph, device._run
+        self._graph, self._run, self._synchronize = graph, device._run, device._backend.synchronize
         last_use = {index: step for step, node in enumerate(graph.nodes) for index in node.inputs}
         self._dead: list[list[int]] = [[] for _ in graph.nodes]
         for index in last_use.keys() - set(graph.outputs):
             self._dead[last_use[index]].append(index)
 
     def run(self, inputs: Sequence[Buffer], donated: Sequence[int], /) -> list[Buffer]:
+        return self._interpret(inputs, None)
+
+    def profile(self, inputs: Sequence[Buffer]) -> list[StepTiming]:
+        times = [time.perf_counter()]
+
+        def after_step() -> None:
+            self._synchronize()
+            times.append(time.perf_counter())
+
+        self._interpret(inputs, after_step)
+        spans = zip(self._graph.nodes, times, times[1:], strict=False)
+        return [
+            StepTiming(node.primitive, node.label, end - start, 0) for node, start, end in spans
+        ]
+
+    def _interpret(
+        self, inputs: Sequence[Buffer], after_step: Callable[[], None] | None
+    ) -> list[Buffer]:
         graph = self._graph
         live = {**graph.constants, **dict(zip(graph.inputs, inputs, strict=True))}
         for node, dead in zip(graph.nodes, self._dead, strict=True):
@@ -118,6 +137,8 @@ class _Interpreter:
             live.update(zip(node.outputs, result if several else (result,), strict=True))
             for index in dead:
                 del live[index]
+            if after_step is not None:
+                after_step()
         return [live[index] for index in graph.outputs]
 
 
@@ -129,3 +150,10 @@ def compile_program(
     native = getattr(device._backend, "compile", None)
     executable: Executable = native(graph) if native else _Interpreter(graph, device)
     return executable
+
+
+def run(executable: Executable, inputs: list[Buffer], donated: Sequence[int]) -> Sequence[Buffer]:
+    """Run an executable, in sight of the profiler."""
+    if current.observer is not None:
+        current.observer(executable, inputs)
+    return executable.run(inputs, donated)

@@ -69,7 +69,8 @@ class _Match:
 
     def product(self, value: Value, of: Value | None = None) -> tuple[float, list[Value]]:
         """`value` as a number times other values. Past `of`, nothing is taken apart."""
-        scale, factors, pending = 1.0, [], [value]
+        factors: list[Value] = []
+        scale, pending = 1.0, [value]
         while pending:
             part = pending.pop()
             op, number = part.op, number_in(part)

@@ -11,14 +11,14 @@ from tynx._capture.capture import Capture, locate
 from tynx._capture.derived import Derived
 from tynx._capture.evaluation import evaluate
 from tynx._capture.gradients import CompiledBackward, CompiledNode
-from tynx._capture.lowering import compile_program
+from tynx._capture.lowering import compile_program, run
 from tynx._capture.program import Program, Value, used_values
 from tynx._dim import substitute
 from tynx._engine.aliasing import assign, copy_of
 from tynx._engine.dispatch import buffer_of
 from tynx._engine.state import committing, current, no_grad, state_lock
 from tynx._engine.tensor import Tensor, wrap
-from tynx.backend import Buffer, Executable
+from tynx.backend import Buffer
 
 
 def _references(buffers: list[Buffer], index: int) -> int:
@@ -33,8 +33,8 @@ class Plan:
     """A capture laid out for replay at any sizes.
 
     Each buffer of a replay has a place in one table: `main`'s inputs, `main`'s outputs, and then
-    `update`'s outputs. `update` holds the optimizer's last operations, which cannot fail, and so may
-    overwrite their operands.
+    `update`'s outputs. `update` holds the optimizer's last operations, which cannot fail and so
+    may overwrite their operands.
     """
 
     def __init__(self, capture: Capture) -> None:
@@ -109,14 +109,14 @@ class Replay:
     def run_buffers(self, table: list[Buffer]) -> list[Buffer]:
         """From the arguments' buffers to the results', for a capture that has no effects."""
         self._snapshot(table, (), False)
-        table += _run(self._main, table, ())
+        table += run(self._main, table, ())
         return [table[result[0]] for result in self._results]
 
     def __call__(self, arguments: Sequence[Tensor], first: bool = False) -> Any:
         capture, device = self.capture, self.capture.device
         table = [argument._cell.buffer for argument in arguments]
         self._snapshot(table, arguments, first)
-        table += _run(self._main, table, ())
+        table += run(self._main, table, ())
         parents = [locate(where, arguments) for where in capture.parents]
         if capture.has_effects or self._update:
             with committing():
@@ -148,7 +148,7 @@ class Replay:
                 for index, cell in plan.donations
                 if cell.buffer is operands[index] and _references(operands, index) == _UNSHARED
             ]
-            table += _run(self._update, operands, donated)
+            table += run(self._update, operands, donated)
         for cell, place in plan.cell_writes:
             cell.buffer = table[place]
             cell.version += 1
@@ -160,14 +160,8 @@ class Replay:
             with no_grad():
                 assign(target, wrap(table[place], target.shape, target.dtype, device))
         for where, grad in self._grad_writes:
-            leaf = where if type(where) is not int else arguments[where]._leaf
+            leaf: Any = arguments[where]._leaf if type(where) is int else where
             leaf.grad = grad and wrap(table[grad[0]], grad[1], grad[2], device)
-
-
-def _run(executable: Executable, inputs: list[Buffer], donated: Sequence[int]) -> Sequence[Buffer]:
-    if current.observer is not None:
-        current.observer(executable, inputs)
-    return executable.run(inputs, donated)
 
 
 def _repeat_host_effects(capture: Capture) -> None:

@@ -1,4 +1,4 @@
-"""A function of tensors that is traced once for all sizes, and optimised before it is differentiated.
+"""A function that is traced once for all sizes, and optimised before it is differentiated.
 
 An imported model is one of these. Its patterns are recognised on the forward graph alone, so that
 training gets the fused primitives' own gradients.

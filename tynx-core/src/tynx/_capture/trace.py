@@ -61,7 +61,7 @@ class HostInput:
         self._read, self._dtype, self._device = read, str(dtype), device
         self._last: tuple[Any, Buffer] = (None, None)
         self.traced = self.buffer()
-        self.size = len(self._last[0])
+        self.size = len(read())
 
     def buffer(self) -> Buffer:
         numbers, last = tuple(self._read()), self._last

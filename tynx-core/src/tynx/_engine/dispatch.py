@@ -62,7 +62,8 @@ def apply(
     else:
         output = trace.record(primitive, buffers, settings, result, device)
     if primitive.results > 1:
-        return [wrap(buffer, *spec, device) for buffer, spec in zip(output, result, strict=True)]
+        pairs = zip(output, result, strict=True)
+        return [wrap(buffer, shape, dtype, device) for buffer, (shape, dtype) in pairs]
     shape, dtype = result
     if tracked and primitive.gradient is not None and dtype.is_floating_point:
         node = OperationNode(primitive, settings, operands, buffers, output, shape, dtype)

@@ -79,7 +79,8 @@ class Primitive:
         PRIMITIVES[name] = self
 
     def __call__(self, *operands: Tensor, **settings: Any) -> Tensor:
-        return apply(self, operands, settings)
+        result: Tensor = apply(self, operands, settings)
+        return result
 
     def many(self, *operands: Tensor, **settings: Any) -> Sequence[Tensor]:
         """Apply a primitive that has several results."""

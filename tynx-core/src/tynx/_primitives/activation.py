@@ -81,12 +81,12 @@ relu = unary(
     Keeps.OUTPUT,
     lambda x: maximum(x, scalar(0, x.dtype, x.device)),
 )
-relu_backward = Primitive(
+relu_backward: Primitive = Primitive(
     "relu_backward", float_like, decomposition=lambda g, y: keep_where(y > 0, g)
 )
 sigmoid = unary("sigmoid", FLOAT, lambda g, y, x: g * y * (1 - y), Keeps.OUTPUT, _sigmoid)
 gelu = unary("gelu", FLOAT, lambda g, y, x, **how: gelu_backward(g, x, **how), Keeps.INPUTS, _gelu)
-gelu_backward = Primitive("gelu_backward", float_like, decomposition=_gelu_backward)
+gelu_backward: Primitive = Primitive("gelu_backward", float_like, decomposition=_gelu_backward)
 softmax = Primitive(
     "softmax",
     float_like,
@@ -94,7 +94,9 @@ softmax = Primitive(
     Keeps.OUTPUT,
     decomposition=_softmax,
 )
-softmax_backward = Primitive("softmax_backward", float_like, decomposition=_softmax_backward)
+softmax_backward: Primitive = Primitive(
+    "softmax_backward", float_like, decomposition=_softmax_backward
+)
 log_softmax = Primitive(
     "log_softmax",
     float_like,

@@ -58,6 +58,6 @@ attention = Primitive(
     decomposition=_attention,
     differentiable=3,
 )
-attention_backward = Primitive(
+attention_backward: Primitive = Primitive(
     "attention_backward", _backward_rule, decomposition=_attention_backward, results=3
 )

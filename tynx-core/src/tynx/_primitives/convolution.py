@@ -99,7 +99,7 @@ conv = Primitive(
     Keeps.OTHER_FACTOR,
     decomposition=_conv,
 )
-conv_input_grad = Primitive(
+conv_input_grad: Primitive = Primitive(
     "conv_input_grad",
     _input_grad_rule,
     each(
@@ -109,7 +109,7 @@ conv_input_grad = Primitive(
     Keeps.OTHER_FACTOR,
     decomposition=_input_grad,
 )
-conv_weight_grad = Primitive(
+conv_weight_grad: Primitive = Primitive(
     "conv_weight_grad",
     _weight_grad_rule,
     each(

@@ -84,7 +84,7 @@ def _where_rule(condition: Operand, a: Operand, b: Operand) -> Result:
     return shape, common_dtype(ANY, a, b)
 
 
-cast = Primitive(
+cast: Primitive = Primitive(
     "cast", lambda x, dtype: (x.shape, dtype), each(lambda g, y, x, dtype: cast(g, dtype=x.dtype))
 )
 stop_gradient = unary("stop_gradient", ANY, decomposition=_without_history)
@@ -97,7 +97,7 @@ log = unary("log", FLOAT, lambda g, y, x: g / x, Keeps.INPUTS)
 log1p = unary("log1p", FLOAT, lambda g, y, x: g / (x + 1), Keeps.INPUTS)
 sqrt = unary("sqrt", FLOAT, lambda g, y, x: g / (y * 2), Keeps.OUTPUT)
 sin = unary("sin", FLOAT, lambda g, y, x: g * cos(x), Keeps.INPUTS)
-cos = unary("cos", FLOAT, lambda g, y, x: -g * sin(x), Keeps.INPUTS)
+cos: Primitive = unary("cos", FLOAT, lambda g, y, x: -g * sin(x), Keeps.INPUTS)
 tanh = unary("tanh", FLOAT, lambda g, y, x: g * (1 - y * y), Keeps.OUTPUT)
 erf = unary("erf", FLOAT, lambda g, y, x: g * exp(-x * x) * (2 / math.sqrt(math.pi)), Keeps.INPUTS)
 floor = unary("floor", FLOAT, lambda g, y, x: zeros_as(g))
@@ -156,7 +156,7 @@ eq = _binary("eq", ANY, to=_dtypes.bool_)
 lt = _binary("lt", ANY, to=_dtypes.bool_)
 le = _binary("le", ANY, to=_dtypes.bool_)
 
-where = Primitive(
+where: Primitive = Primitive(
     "where",
     _where_rule,
     each(None, lambda g, y, c, a, b: keep_where(c, g), lambda g, y, c, a, b: keep_where(~c, g)),

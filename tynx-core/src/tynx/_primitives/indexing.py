@@ -116,7 +116,9 @@ gather = Primitive(
     _gather_rule,
     each(lambda g, y, x, at, axis: scatter(zeros_as(x), at, g, axis=axis, reduce="add"), None),
 )
-scatter = Primitive("scatter", _scatter_rule, _scatter_gradient, Keeps.INPUTS | Keeps.OUTPUT)
+scatter: Primitive = Primitive(
+    "scatter", _scatter_rule, _scatter_gradient, Keeps.INPUTS | Keeps.OUTPUT
+)
 take = Primitive("take", _take_rule, each(_take_gradient, None), decomposition=_take)
 index_add = Primitive(
     "index_add",

@@ -50,7 +50,7 @@ def _matmul_integer(*operands: Tensor) -> Tensor:
     return matmul(a - a_zero, b - b_zero)
 
 
-matmul = Primitive(
+matmul: Primitive = Primitive(
     "matmul",
     lambda a, b: (_product_shape(a.shape, b.shape), common_dtype(NUMBER, a, b)),
     each(lambda g, y, a, b: matmul(g, transposed(b)), _right_gradient),

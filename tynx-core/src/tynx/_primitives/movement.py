@@ -137,7 +137,7 @@ def unpad(x: Tensor, before: Shape, shape: Shape) -> Tensor:
     return slice_(x, starts=before, sizes=shape, steps=(1,) * len(shape))
 
 
-reshape = Primitive(
+reshape: Primitive = Primitive(
     "reshape",
     _reshape_rule,
     each(lambda g, y, x, shape: reshape(g, shape=x.shape)),
@@ -152,7 +152,7 @@ permute = Primitive(
 expand = Primitive(
     "expand", _expand_rule, each(lambda g, y, x, shape: g), write_back=_write_through_expand
 )
-flip = Primitive(
+flip: Primitive = Primitive(
     "flip",
     _flip_rule,
     each(lambda g, y, x, axes: flip(g, axes=axes)),
@@ -164,7 +164,7 @@ slice_ = Primitive(
     each(lambda g, y, x, **region: _put_slice(zeros_as(x), g, **region)),
     write_back=_put_slice,
 )
-slice_assign = Primitive(
+slice_assign: Primitive = Primitive(
     "slice_assign",
     _slice_assign_rule,
     each(

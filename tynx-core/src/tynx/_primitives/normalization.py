@@ -85,7 +85,7 @@ layer_norm = Primitive(
     Keeps.INPUTS,
     decomposition=_layer_norm,
 )
-layer_norm_backward = Primitive(
+layer_norm_backward: Primitive = Primitive(
     "layer_norm_backward", _backward_rule, decomposition=_layer_norm_backward, results=3
 )
 batch_norm = Primitive(

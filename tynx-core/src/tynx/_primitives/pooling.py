@@ -70,7 +70,7 @@ max_pool = Primitive(
     Keeps.INPUTS,
     decomposition=_max_pool,
 )
-max_pool_backward = Primitive(
+max_pool_backward: Primitive = Primitive(
     "max_pool_backward", _max_backward_rule, decomposition=_max_pool_backward
 )
 avg_pool = Primitive(
@@ -79,7 +79,7 @@ avg_pool = Primitive(
     each(lambda g, y, x, **window: avg_pool_backward(g, size=x.shape[2:], **window)),
     decomposition=_avg_pool,
 )
-avg_pool_backward = Primitive(
+avg_pool_backward: Primitive = Primitive(
     "avg_pool_backward",
     _avg_backward_rule,
     each(lambda h, y, g, size, **window: avg_pool(h, **window)),

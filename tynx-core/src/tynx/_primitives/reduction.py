@@ -73,7 +73,7 @@ max_ = Primitive("max", _reduction_rule(True), each(_extreme_gradient), Keeps.IN
 min_ = Primitive("min", _reduction_rule(True), each(_extreme_gradient), Keeps.INPUTS | Keeps.OUTPUT)
 argmax = Primitive("argmax", _position_rule)
 argmin = Primitive("argmin", _position_rule)
-cumsum = Primitive(
+cumsum: Primitive = Primitive(
     "cumsum",
     _scan_rule,
     each(lambda g, y, x, axis: flip(cumsum(flip(g, axes=(axis,)), axis=axis), axes=(axis,))),

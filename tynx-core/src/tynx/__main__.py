@@ -1,0 +1,5 @@
+"""`python -m tynx`."""
+
+from tynx._cli import main
+
+raise SystemExit(main())
