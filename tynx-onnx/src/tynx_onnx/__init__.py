@@ -1,0 +1,60 @@
+"""Run, fine-tune and save ONNX models with tynx. These names are also in `tynx.onnx`."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tynx_onnx import backend as backend
+    from tynx_onnx._errors import InvalidModelError, NotTrainableError, UnsupportedOperatorError
+    from tynx_onnx._interface import ValueInfo
+    from tynx_onnx._loading import load, load_onnx
+    from tynx_onnx._model import Model
+    from tynx_onnx._registry import register_operator
+    from tynx_onnx._session import ModelMetadata, Session
+    from tynx_onnx._training.report import BlockedGradient, TensorReport, TrainabilityReport
+
+__all__ = [
+    "BlockedGradient",
+    "InvalidModelError",
+    "Model",
+    "ModelMetadata",
+    "NotTrainableError",
+    "Session",
+    "TensorReport",
+    "TrainabilityReport",
+    "UnsupportedOperatorError",
+    "ValueInfo",
+    "backend",
+    "load",
+    "load_onnx",
+    "register_operator",
+]
+
+# Listing the backends imports every plugin, and must not pay for importing onnx.
+_HOMES = {
+    "BlockedGradient": "_training.report",
+    "InvalidModelError": "_errors",
+    "Model": "_model",
+    "ModelMetadata": "_session",
+    "NotTrainableError": "_errors",
+    "Session": "_session",
+    "TensorReport": "_training.report",
+    "TrainabilityReport": "_training.report",
+    "UnsupportedOperatorError": "_errors",
+    "ValueInfo": "_interface",
+    "backend": "backend",
+    "load": "_loading",
+    "load_onnx": "_loading",
+    "register_operator": "_registry",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tynx_onnx' has no attribute {name!r}")
+        module = importlib.import_module(f"tynx_onnx.{_HOMES[name]}")
+        return module if _HOMES[name] == name else getattr(module, name)
+
+    def __dir__() -> list[str]:
+        return list(__all__)

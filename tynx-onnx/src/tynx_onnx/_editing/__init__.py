@@ -1,0 +1,1 @@
+"""Changes to a model's graph. Each edits the protobuf, so that a saved file has it too."""

@@ -1,0 +1,140 @@
+"""Writes a model so that a crash or a full disk leaves the previous one whole."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import secrets
+import stat
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from tynx_onnx import _dtypes
+from tynx_onnx._errors import InvalidModelError
+from tynx_onnx._file.protos import all_tensors, clear_payload, set_payload
+from tynx_onnx._file.read import ModelFile
+
+MAX_EMBEDDED_BYTES = 2_000_000_000
+"""Protobuf cannot pass 2 GiB. The rest is room for the graph."""
+
+_MIN_EXTERNAL_BYTES = 1024
+_ALIGNMENT = 4096
+
+
+def write_model(
+    model: ModelProto,
+    payloads: Sequence[tuple[TensorProto, Callable[[], NDArray[Any]]]],
+    path: str | os.PathLike[str],
+    external_data: bool | None = None,
+) -> None:
+    """Write `model`, filling each of these tensors of it with the array that its function gives.
+
+    External data goes to a file with a new name, and renaming the model then switches to it in one
+    step. Overwriting the old data in place would leave a moment at which neither model is whole.
+    """
+    target = Path(path)
+    if target.is_dir():
+        raise IsADirectoryError(f"expected the name of a file to save to, got the folder {path!r}")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot save {str(target)!r}: its folder does not exist")
+    total = sum(_size(tensor) for tensor, _ in payloads)
+    if external_data is False and total > MAX_EMBEDDED_BYTES:
+        raise ValueError(f"{total} bytes of weights do not fit one file; allow external data")
+    superseded = _own_data_files(target)
+    token = secrets.token_hex(4)
+    data_path = target.with_name(f"{target.name}.{token}.data")
+    staged = target.with_name(f".{target.name}.{token}.tmp")
+    staged_whole = False
+    try:
+        if external_data or total > MAX_EMBEDDED_BYTES:
+            with _durably(data_path) as stream:
+                for tensor, read in payloads:
+                    _write_external(tensor, read(), stream, data_path.name)
+        else:
+            for tensor, read in payloads:
+                set_payload(tensor, read())
+        with _durably(staged) as stream:
+            stream.write(model.SerializeToString())
+        with contextlib.suppress(OSError):
+            staged.chmod(stat.S_IMODE(target.stat().st_mode) | stat.S_IWUSR)
+        staged_whole = True
+        os.replace(staged, target)
+    except BaseException:
+        # An interrupt may come just after the rename, when the new data is already in use.
+        if not staged_whole or staged.exists():
+            staged.unlink(missing_ok=True)
+            data_path.unlink(missing_ok=True)
+        raise
+    _sync_folder(target.parent)
+    for old in superseded:
+        with contextlib.suppress(OSError):
+            old.unlink()
+
+
+def _size(tensor: TensorProto) -> int:
+    bits = _dtypes.bits(_dtypes.dtype_name(tensor.data_type))
+    return int(np.prod(tensor.dims, dtype=np.int64)) * bits // 8
+
+
+def _write_external(tensor: TensorProto, array: NDArray[Any], stream: IO[bytes], name: str) -> None:
+    if array.dtype.hasobject or array.nbytes < _MIN_EXTERNAL_BYTES:
+        set_payload(tensor, array)
+        return
+    stream.write(bytes(-stream.tell() % _ALIGNMENT))
+    offset = stream.tell()
+    if _dtypes.bits(_dtypes.array_dtype_name(array.dtype)) < 8:
+        stream.write(numpy_helper.from_array(array).raw_data)
+    else:
+        stream.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    clear_payload(tensor)
+    tensor.data_location = TensorProto.EXTERNAL
+    entries = {"location": name, "offset": offset, "length": stream.tell() - offset}
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+@contextlib.contextmanager
+def _durably(path: Path) -> Iterator[IO[bytes]]:
+    with path.open("xb") as stream:
+        yield stream
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+def _sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows cannot open a folder.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _own_data_files(target: Path) -> list[Path]:
+    """The data files that an earlier save made for the model now at `target`, and for no other."""
+    pattern = re.compile(re.escape(target.name) + r"\.[0-9a-f]{8}\.data")
+    ours = {path.name for path in target.parent.iterdir() if pattern.fullmatch(path.name)}
+    if not ours:
+        return []
+    ours &= _data_files(target)
+    for sibling in target.parent.iterdir():
+        if sibling != target and ".onnx" in sibling.suffixes and sibling.suffix != ".data":
+            ours -= _data_files(sibling)
+    return [target.with_name(name) for name in ours]
+
+
+def _data_files(path: Path) -> set[str]:
+    try:
+        with ModelFile(path) as file:
+            entries = (
+                entry for tensor in all_tensors(file.proto) for entry in tensor.external_data
+            )
+            return {entry.value for entry in entries if entry.key == "location"}
+    except (OSError, InvalidModelError):
+        return set()

@@ -1,0 +1,12 @@
+"""Bounds on what a file may ask for. Each is far above what real models need."""
+
+MAX_NESTING = 32
+"""Subgraphs and function calls inside one another."""
+
+MAX_RANK = 32
+
+MAX_NODES = 1_000_000
+"""Nodes that calls of local functions may expand to."""
+
+MAX_SPARSE_BYTES = 1 << 32
+"""The dense size of one sparse tensor, which a few bytes of file could make enormous."""

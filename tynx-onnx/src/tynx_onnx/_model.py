@@ -1,0 +1,375 @@
+"""An imported model as a module that trains."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from operator import is_
+from typing import Any, Literal, NamedTuple, Self
+
+from numpy.typing import NDArray
+from onnx import ModelProto
+
+import tynx
+from tynx import Tensor
+from tynx._devices import as_device
+from tynx._engine.aliasing import copy_of
+from tynx._engine.state import current, state_lock, using
+from tynx._ops.conversion import destination
+from tynx.nn import Module, Parameter
+from tynx_onnx._editing import head
+from tynx_onnx._file.read import Source
+from tynx_onnx._imported import Imported, import_model
+from tynx_onnx._interface import ValueInfo, unknown_name
+from tynx_onnx._program import Program, plan
+from tynx_onnx._steps import Weights
+from tynx_onnx._training import layers, modes, saving
+from tynx_onnx._training.choice import choose
+from tynx_onnx._training.flow import Flow
+from tynx_onnx._training.names import select
+from tynx_onnx._training.report import TrainabilityReport, build_report
+from tynx_onnx._training.roles import Role
+from tynx_onnx._values import Narrow, Value, as_array, as_tensor
+
+_PICKLE_VERSION = 1
+
+
+class _Binding(NamedTuple):
+    """The programs that were built for one arrangement of the model's modules."""
+
+    modules: list[Module]
+    revisions: list[object]
+    tensors: dict[str, Tensor]
+    weights: Weights
+    programs: dict[bool, Program]
+
+
+class Model(layers.Layer):
+    """An ONNX model as an `nn.Module`, called like a `Session`. `tynx.load` makes one.
+
+    It starts in eval mode. `train()` makes batch norm update its statistics, and switches on the
+    file's Dropout nodes. Parameters keep the file's layout, and 16-bit ones are held as float32.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        trainable: str | Iterable[str] = "auto",
+        *,
+        backend: str | None = None,
+        simplify: bool = True,
+        outputs: str | Iterable[str] | None = None,
+        batch: Literal["dynamic"] | None = None,
+    ) -> None:
+        super().__init__()
+        self.training = False
+        self._device: str = as_device(backend)
+        self._simplify = simplify
+        self._roles: dict[str, Role] = {}
+        self._names: dict[str, str] = {}
+        self._substitutes: dict[str, Callable[[Tensor], Tensor]] = {}
+        self._binding: _Binding | None = None
+        imported = import_model(source, self._device, whole=True, outputs=outputs, batch=batch)
+        flow = Flow(imported.graph)
+        self._adopt(imported, *choose(imported, flow, trainable))
+        self._warn_of_frozen_weights(flow)
+
+    def _adopt(self, imported: Imported, roles: dict[str, Role], names: dict[str, str]) -> None:
+        """Make parameters and buffers of the tensors that aren't yet, and drop those now gone."""
+        for key in self._roles.keys() - roles.keys():
+            if self._roles[key].kind != "constant":
+                layers.remove(self, self._names[key])
+        for key, role in roles.items():
+            value = imported.values[key]
+            if role.kind == "constant":
+                continue
+            with using(trace=None):
+                tensor = as_tensor(value, imported.device)
+                if role.kind == "parameter" and not isinstance(tensor, Parameter):
+                    tensor = Parameter(tensor.float() if tensor.dtype.itemsize < 4 else tensor)
+            imported.values[key] = tensor
+            layers.place(self, names[key], tensor)
+        self._imported, self._roles, self._names = imported, roles, names
+        self._revise()
+
+    def _warn_of_frozen_weights(self, flow: Flow) -> None:
+        report = self._report(flow)
+        quantised = [entry for entry in report.constants if entry.reason.startswith("quantised")]
+        problems = report.problems() if report.blocked else []
+        if quantised:
+            problems = [f"{len(quantised)} tensors, such as {quantised[0].name!r}, are quantised"]
+        if problems:
+            warnings.warn(
+                f"some weights of {self._imported.label} cannot be trained: {problems[0]}; "
+                "see trainability_report()",
+                stacklevel=4,
+            )
+
+    # Running
+
+    @property
+    def inputs(self) -> list[str]:
+        """The names of the inputs, in the order that a call takes them."""
+        return list(self._imported.interface.input_names)
+
+    @property
+    def outputs(self) -> list[str]:
+        return list(self._imported.interface.output_names)
+
+    @property
+    def backend(self) -> str:
+        return self._bound().weights.device
+
+    def get_inputs(self) -> list[ValueInfo]:
+        return list(self._imported.interface.inputs)
+
+    def get_outputs(self) -> list[ValueInfo]:
+        return list(self._imported.interface.outputs)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Take tensors by position or name. Return the one output, or a dict of them by name."""
+        binding, interface = self._bound(), self._imported.interface
+        program, device = self._program(binding), binding.weights.device
+        inputs = interface.accept(interface.by_name(args, kwargs), device)
+        if current.trace is not None:
+            return interface.as_tensors(program(inputs), device)
+
+        # One captured call takes its own snapshot of the weights. With several, a training step in
+        # another thread may fall between them, and then the call is made again with steps held off.
+        cells = [x._cell for x in binding.tensors.values() if isinstance(x, Parameter)]
+        with state_lock:
+            versions = [cell.version for cell in cells]
+        results, segment = program(inputs), program.only_segment
+        if segment is None or segment.has_run_eagerly:
+            with state_lock:
+                if versions != [cell.version for cell in cells]:
+                    results = program(inputs)
+        return interface.as_tensors(results, device)
+
+    def _bound(self) -> _Binding:
+        binding = self._binding
+        if (
+            binding is None
+            or not all(map(is_, binding.revisions, [each._revision for each in binding.modules]))
+            or binding.weights.device != self._device_of(binding.tensors)
+        ):
+            with using(trace=None):
+                binding = self._binding = self._bind()
+        if current.trace is not None:
+            for module in binding.modules:
+                module._observe()
+        return binding
+
+    def _device_of(self, tensors: Mapping[str, Tensor]) -> str:
+        return next((tensor.device for tensor in tensors.values()), self._device)
+
+    def _bind(self) -> _Binding:
+        """Look the tensors up by name, since the user may have assigned or moved them."""
+        imported, modules, state = self._imported, list(self.modules()), self._state()
+        revisions = [module._revision for module in modules]
+        tensors = {}
+        for key, role in self._roles.items():
+            if role.kind != "constant":
+                name, shape = self._names[key], imported.stored[key].shape
+                if name not in state or state[name].shape != shape:
+                    found = list(state[name].shape) if name in state else "none"
+                    raise ValueError(
+                        f"the model's graph expects {name!r} of shape {list(shape)}, got {found}; "
+                        "to change the number of classes, use replace_head"
+                    )
+                tensors[key] = state[name]
+        imported.device = device = self._device_of(tensors)
+        for key, value in imported.values.items():
+            imported.values[key] = tensors[key] if key in tensors else _moved(value, device)
+        computed: dict[str, Callable[[], Value]] = {
+            key: partial(self._as_the_graph_takes, key, imported.values[key], device)
+            for key in (*tensors, *self._substitutes)
+        }
+        constants = {key: value for key, value in imported.values.items() if key not in computed}
+        return _Binding(modules, revisions, tensors, Weights(constants, device, computed), {})
+
+    def _as_the_graph_takes(self, key: str, value: Value, device: str) -> Tensor:
+        return self._substituted(key, value, device).to(dtype=self._imported.stored[key].dtype)
+
+    def _substituted(self, key: str, value: Value, device: str) -> Tensor:
+        tensor = as_tensor(value, device)
+        return self._substitutes[key](tensor) if key in self._substitutes else tensor
+
+    def _program(self, binding: _Binding) -> Program:
+        training = self.training
+        if training not in binding.programs:
+            imported = self._imported
+            buffers = {key for key, role in self._roles.items() if role.kind == "buffer"}
+            graph = modes.in_mode(imported.graph, training, buffers, imported.stored)
+            program = plan(graph, binding.weights, self._simplify, imported.interface.dynamic_axes)
+            served = [training] if modes.has_modes(imported.graph) else [False, True]
+            binding.programs.update(dict.fromkeys(served, program))
+        return binding.programs[training]
+
+    def to(
+        self, *args: Any, device: str | None = None, dtype: Any = None, non_blocking: bool = False
+    ) -> Self:
+        """Move to another backend. A dtype changes how weights are held, not how the graph runs."""
+        super().to(*args, device=device, dtype=dtype)
+        self._device = destination(args, device, dtype)[0] or self._device
+        return self
+
+    # Choosing what trains
+
+    @property
+    def onnx_names(self) -> dict[str, str]:
+        """For each parameter and buffer, its name in the file."""
+        return {self._names[k]: k for k, role in self._roles.items() if role.kind != "constant"}
+
+    def get_parameter(self, target: str) -> Parameter:
+        """A parameter, by its name here or its name in the file."""
+        return super().get_parameter(self._names.get(target, target))
+
+    def freeze(self, *patterns: str | Iterable[str]) -> Self:
+        """Stop training the parameters that these names, globs or layers select, or else all."""
+        for parameter in self._select(patterns):
+            parameter.requires_grad_(False)
+            parameter.grad = None
+        return self
+
+    def unfreeze(self, *patterns: str | Iterable[str]) -> Self:
+        """Train the parameters that these names, globs or layers select, or else all."""
+        for parameter in self._select(patterns):
+            parameter.requires_grad_(True)
+        return self
+
+    def _select(self, patterns: tuple[str | Iterable[str], ...]) -> list[Parameter]:
+        parameters, in_file = dict(self.named_parameters()), self.onnx_names
+        if not patterns:
+            return list(parameters.values())
+        by_key = {in_file.get(name, name): name for name in parameters}
+        flat = [one for each in patterns for one in ([each] if isinstance(each, str) else each)]
+        return [parameters[by_key[key]] for key in select(flat, by_key, "parameter")]
+
+    def trainability_report(self) -> TrainabilityReport:
+        """Each tensor's role and the reason, which outputs reach it, and what blocks a gradient."""
+        return self._report(Flow(self._imported.graph))
+
+    def _report(self, flow: Flow) -> TrainabilityReport:
+        frozen = {
+            key
+            for key, tensor in self._bound().tensors.items()
+            if self._roles[key].kind == "parameter" and not tensor.requires_grad
+        }
+        stored = self._imported.stored
+        return build_report(flow, self.outputs, stored, self._roles, self._names, frozen)
+
+    def require_trainable(self, outputs: str | Iterable[str] | None = None) -> TrainabilityReport:
+        """Raise `NotTrainableError` unless a loss on these outputs trains all that they depend on.
+
+        By default, each unfrozen parameter must get a gradient from at least one output.
+        """
+        report = self.trainability_report()
+        report.require_trainable(outputs)
+        return report
+
+    # Changing the graph
+
+    def replace_head(self, num_classes: int, output: str | None = None) -> Self:
+        """Give the last layer before `output` new random weights, for this many classes.
+
+        `output` is the first by default. Make the optimizer afterwards: the parameters are new.
+        """
+        if not isinstance(num_classes, int) or num_classes < 1:
+            raise ValueError(f"expected a positive number of classes, got {num_classes!r}")
+        if output is not None and output not in self.outputs:
+            raise ValueError(unknown_name("output", output, self.outputs))
+
+        def change(draft: Imported) -> dict[str, Value]:
+            constant = partial(_constant, draft, self._bound().weights)
+            name = self.outputs[0] if output is None else output
+            created = head.replace_head(draft.proto, name, num_classes, constant, self._names)
+            uniform = partial(tynx.rand, device=draft.device)
+            return {
+                new.name: Parameter(((2 * uniform(new.shape) - 1) * new.bound).to(new.dtype))
+                for new in created
+            }
+
+        self._edit(change)
+        return self
+
+    def _edit(self, change: Callable[[Imported], Mapping[str, Value] | None]) -> None:
+        """Edit the graph, as `Imported.edited` describes. An added `Parameter` becomes one here."""
+        self._bound()
+        before = {id(value): key for key, value in self._imported.values.items()}
+        with tynx.no_grad():
+            imported = self._imported.edited(change)
+        roles, names, substitutes = {}, {}, {}
+        for key, value in imported.values.items():
+            old = before.get(id(value))
+            added = Role("parameter" if isinstance(value, Parameter) else "constant", "newly added")
+            roles[key] = added if old is None else self._roles[old]
+            names[key] = self._names.get(key if old is None else old, key)
+            if old in self._substitutes:
+                substitutes[key] = self._substitutes[old]
+        self._substitutes = substitutes
+        self._adopt(imported, roles, names)
+
+    def _substitute(self, name: str, compute: Callable[[Tensor], Tensor] | None) -> None:
+        """Have the graph, and `save`, use `compute(weight)` in place of a weight. None undoes it.
+
+        `compute` is traced with the graph, so tensors that it holds can train. It should be a
+        module that is registered in this one.
+        """
+        (key,) = select([name], self._names, "tensor")
+        if compute is None:
+            del self._substitutes[key]
+        else:
+            self._substitutes[key] = compute
+        self._revise()
+
+    # Storing
+
+    def save(self, path: str | os.PathLike[str], *, external_data: bool | None = None) -> None:
+        """Write the model's graph with its present weights, leaving any old file whole on failure.
+
+        Weights go to a data file beside it when they are over 2 GB, or if `external_data` says so.
+        """
+        binding, imported = self._bound(), self._imported
+        changing, device = binding.weights.computed.keys(), binding.weights.device
+        with tynx.no_grad(), state_lock:
+            now = {k: copy_of(self._substituted(k, imported.values[k], device)) for k in changing}
+        saving.save(imported, imported.values | now, changing, path, external_data)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._bound()
+        imported = self._imported
+        stored = (
+            _PICKLE_VERSION,
+            imported.proto.SerializeToString(),
+            imported.label,
+            imported.values,
+        )
+        return {**vars(self), "_binding": None, "_imported": stored}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        version, *stored = state["_imported"]
+        if version != _PICKLE_VERSION:
+            raise ValueError(f"expected a model pickled in format {_PICKLE_VERSION}, got {version}")
+        proto, label, values = stored
+        imported = Imported.restored(ModelProto.FromString(proto), label, state["_device"], values)
+        vars(self).update(state, _imported=imported)
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, [f"{self.inputs} -> {self.outputs}", super().extra_repr()]))
+
+
+def _moved(value: Value, device: str) -> Value:
+    if isinstance(value, Narrow):
+        return value if value.device == device else Narrow(value.values.to(device), value.dtype)
+    return value.to(device) if isinstance(value, Tensor) else value
+
+
+def _constant(imported: Imported, weights: Weights, name: str) -> NDArray[Any] | None:
+    """The value of a tensor of the graph, if it depends on no input."""
+    graph = imported.graph.pruned([name])
+    if not set(graph.inputs).isdisjoint([name, *(n for node in graph.nodes for n in node.needs)]):
+        return None
+    return as_array(plan(graph, weights)([None] * len(graph.inputs))[0])

@@ -1,0 +1,92 @@
+"""A graph made runnable: each node bound to its lowering, and each stretch captured."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from tynx_onnx import _control_flow, _registry
+from tynx_onnx._expansion import ExpansionStep
+from tynx_onnx._graph import Graph, Node
+from tynx_onnx._partition import Stretch, derived_from_shapes, partition
+from tynx_onnx._segment import ArrayFunction, Segment, Tracing
+from tynx_onnx._steps import Environment, OperatorStep, Step, Weights
+from tynx_onnx._values import Value
+
+
+class Program:
+    """A graph as a function of its inputs, and of the values it captures from enclosing graphs."""
+
+    def __init__(self, graph: Graph, planner: Planner) -> None:
+        self.graph, self.weights = graph, planner.weights
+        self.stages: list[Segment | Step] = []
+        self._dead: list[list[str]] = []
+        steps = [planner.step(node) for node in graph.nodes]
+        live = set(graph.outputs)
+        for part in reversed(partition(steps, graph.outputs, self.weights, planner.from_shapes)):
+            stage = Segment(part, live, planner.tracing) if isinstance(part, Stretch) else part
+            self._dead.append([name for name in {*stage.needs, *stage.outputs} if name not in live])
+            live.difference_update(stage.outputs)
+            live.update(stage.needs)
+            self.stages.append(stage)
+        self.stages.reverse()
+        self._dead.reverse()
+
+    @property
+    def only_segment(self) -> Segment | None:
+        """The one stage, if the whole graph is captured as one."""
+        stage = self.stages[0] if len(self.stages) == 1 else None
+        return stage if isinstance(stage, Segment) else None
+
+    def on_arrays(self, inputs: Sequence[Value]) -> ArrayFunction | None:
+        """The program as a function of arrays like these inputs, if it is one captured call."""
+        graph, segment = self.graph, self.only_segment
+        environment = Environment(self.weights, zip(graph.inputs, inputs, strict=True))
+        return segment and segment.on_arrays(environment, graph.inputs, graph.outputs)
+
+    def __call__(self, inputs: Sequence[Value], outer: Environment | None = None) -> list[Value]:
+        values = zip(self.graph.inputs, inputs, strict=True)
+        environment = Environment(self.weights if outer is None else outer, values)
+        for stage, dead in zip(self.stages, self._dead, strict=True):
+            stage.run(environment)
+            for name in dead:
+                environment.pop(name, None)
+        return [environment[name] for name in self.graph.outputs]
+
+
+class Planner:
+    """What the programs of one model's graphs share.
+
+    `dynamic_axes` gives, for an input, the axes that will vary, with their names in the file.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        weights: Weights,
+        simplify: bool = True,
+        dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
+    ) -> None:
+        self.weights = weights
+        self.from_shapes = derived_from_shapes(graph, weights.static)
+        self.tracing = Tracing(weights, self.from_shapes, simplify, dynamic_axes or {})
+
+    def program(self, graph: Graph) -> Program:
+        return Program(graph, self)
+
+    def step(self, node: Node) -> Step:
+        lowering = _registry.find(node.domain, node.op_type, node.opset)
+        if lowering is not None:
+            return OperatorStep(node, lowering)
+        if _control_flow.handles(node):
+            return _control_flow.OPERATORS[node.op_type](node, self.program)
+        return ExpansionStep(node, partial(plan, simplify=self.tracing.simplify))
+
+
+def plan(
+    graph: Graph,
+    weights: Weights,
+    simplify: bool = True,
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
+) -> Program:
+    return Planner(graph, weights, simplify, dynamic_axes).program(graph)

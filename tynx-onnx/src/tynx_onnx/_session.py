@@ -1,0 +1,180 @@
+"""Inference."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from tynx._engine.state import current
+from tynx_onnx._file.read import Source
+from tynx_onnx._graph import Graph
+from tynx_onnx._imported import import_model
+from tynx_onnx._interface import ValueInfo, as_owned_arrays, unknown_name
+from tynx_onnx._program import Program, plan
+from tynx_onnx._providers import choose_device, provider_name
+from tynx_onnx._segment import ArrayFunction
+from tynx_onnx._steps import Weights
+from tynx_onnx._values import Value
+
+_MAX_SHORTCUTS = 16
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What a model says about itself, under ONNX Runtime's names."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class Session:
+    """An ONNX model, ready to run. Any number of threads may use it at once.
+
+    Call it with tensors, or use `run` with arrays, as with `onnxruntime.InferenceSession`.
+
+    - `path_or_bytes`: a file, its contents, or an `onnx.ModelProto`.
+    - `backend`: where it runs. `providers` chooses in ONNX Runtime's way instead: the first usable.
+    - `simplify=False` runs the graph as it is written, without folding or fusing.
+    - `outputs`: tensors of the graph to return in place of the file's outputs.
+    - `batch="dynamic"` lifts a batch size that the file fixes at 1.
+    - `sess_options` and `provider_options` tune ONNX Runtime, and have no effect here.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: Source,
+        sess_options: object = None,
+        providers: str | Sequence[Any] | None = None,
+        provider_options: object = None,
+        *,
+        backend: str | None = None,
+        simplify: bool = True,
+        outputs: str | Iterable[str] | None = None,
+        batch: Literal["dynamic"] | None = None,
+    ) -> None:
+        if isinstance(sess_options, str):
+            raise TypeError(f"pass the backend by name, as in backend={sess_options!r}")
+        self._device = choose_device(backend, providers)
+        self._simplify = simplify
+        model = import_model(path_or_bytes, self._device, whole=False, outputs=outputs, batch=batch)
+        self._graph, self._values, self._interface = model.graph, model.values, model.interface
+        proto = model.proto
+        self._metadata = ModelMetadata(
+            proto.producer_name,
+            proto.graph.name,
+            proto.domain,
+            proto.doc_string,
+            proto.graph.doc_string,
+            proto.model_version,
+            {entry.key: entry.value for entry in proto.metadata_props},
+        )
+        self._input_names = self._interface.input_names
+        self._output_positions = {name: i for i, name in enumerate(self._interface.output_names)}
+        self._programs: dict[tuple[str, ...], Program] = {}
+        self._shortcuts: dict[tuple[Any, ...], ArrayFunction] = {}
+        self._program(())
+
+    @property
+    def inputs(self) -> list[str]:
+        """The names of the inputs, in the order that a call takes them."""
+        return list(self._input_names)
+
+    @property
+    def outputs(self) -> list[str]:
+        return list(self._interface.output_names)
+
+    @property
+    def backend(self) -> str:
+        return self._device
+
+    def __repr__(self) -> str:
+        return f"Session(inputs={self.inputs}, outputs={self.outputs}, backend='{self._device}')"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Take tensors by position or name. Return the one output, or a dict of them by name.
+
+        Gradients flow to any input that requires them.
+        """
+        results = self._evaluate(self._interface.by_name(args, kwargs))
+        return self._interface.as_tensors(results, self._device)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: object = None,
+    ) -> list[Any]:
+        """Return these outputs, or all of them, as arrays that the caller owns."""
+        # Arrays whose types have been checked before go straight to the compiled graph.
+        try:
+            arrays = [input_feed[name] for name in self._input_names]
+            key = (len(input_feed), *[(type(a), a.shape, a.dtype) for a in arrays])
+            shortcut = self._shortcuts.get(key) if current.trace is None else None
+        except (LookupError, AttributeError, TypeError):
+            key, shortcut = (), None
+        positions = self._positions(output_names) if output_names else None
+        results = shortcut(arrays) if shortcut else self._run_checked(input_feed, key)
+        return results if positions is None else [results[position] for position in positions]
+
+    def _positions(self, names: Sequence[str]) -> list[int]:
+        if isinstance(names, str):
+            raise TypeError(f"expected a list of output names or None, got the string {names!r}")
+        try:
+            return [self._output_positions[name] for name in names]
+        except KeyError as error:
+            raise ValueError(unknown_name("output", error.args[0], self.outputs)) from None
+
+    def _run_checked(self, feed: Mapping[str, Any], key: tuple[Any, ...]) -> list[Any]:
+        if not isinstance(feed, Mapping):
+            raise TypeError(f"expected a dict of inputs by name, got {type(feed).__name__}")
+        is_plain = all(kind is np.ndarray and dtype.isnative for kind, _, dtype in key[1:])
+        if not key or not is_plain or len(feed) != len(key) - 1 or current.trace is not None:
+            return [as_owned_arrays(value) for value in self._evaluate(feed)]
+        program, inputs = self._program(()), self._interface.accept(feed, self._device)
+        shortcut = program.on_arrays(inputs)
+        if shortcut is None:
+            return [as_owned_arrays(value) for value in program(inputs)]
+        if len(self._shortcuts) >= _MAX_SHORTCUTS:
+            self._shortcuts = {}
+        self._shortcuts[key] = shortcut
+        del inputs
+        return shortcut([feed[name] for name in self._input_names])
+
+    def _evaluate(self, feed: Mapping[str, Any]) -> list[Value]:
+        overridden = tuple(name for name in self._interface.overridable if name in feed)
+        return self._program(overridden)(self._interface.accept(feed, self._device, overridden))
+
+    def _program(self, overridden: tuple[str, ...]) -> Program:
+        """The program in which these initializers are inputs."""
+        if overridden not in self._programs:
+            graph = self._graph
+            if overridden:
+                graph = Graph(graph.nodes, [*graph.inputs, *overridden], graph.outputs)
+            values = {name: self._values[name] for name in graph.captures}
+            weights, axes = Weights(values, self._device), self._interface.dynamic_axes
+            self._programs[overridden] = plan(graph, weights, self._simplify, axes)
+        return self._programs[overridden]
+
+    def get_inputs(self) -> list[ValueInfo]:
+        return list(self._interface.inputs)
+
+    def get_outputs(self) -> list[ValueInfo]:
+        return list(self._interface.outputs)
+
+    def get_overridable_initializers(self) -> list[ValueInfo]:
+        """The inputs that have a default in the file, and so need not be fed."""
+        return list(self._interface.overridable.values())
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._metadata
+
+    def get_providers(self) -> list[str]:
+        return [provider_name(self._device)]
