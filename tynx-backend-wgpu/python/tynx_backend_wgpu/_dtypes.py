@@ -1,0 +1,64 @@
+"""How each dtype is held on the GPU.
+
+WGSL can address nothing narrower than a word, so the small dtypes take one each and are rounded or
+wrapped after every operation. 64-bit integers are pairs of words on every adapter.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+PAIR = "vec2<u32>"
+
+
+class Form(NamedTuple):
+    wgsl: str
+    held_as: str
+    """The dtype whose bytes are in the buffer."""
+    kind: str
+    bits: int
+    narrow: str = "{}"
+    """Brings a value of `held_as` into this dtype's range."""
+
+    @property
+    def itemsize(self) -> int:
+        return max(self.bits // 8, 4)
+
+
+FORMS = {
+    "bool": Form("u32", "uint32", "b", 1),
+    "int8": Form("i32", "int32", "i", 8, "((({}) << 24u) >> 24u)"),
+    "int16": Form("i32", "int32", "i", 16, "((({}) << 16u) >> 16u)"),
+    "int32": Form("i32", "int32", "i", 32),
+    "int64": Form(PAIR, "int64", "i", 64),
+    "uint8": Form("u32", "uint32", "u", 8, "(({}) & 0xffu)"),
+    "uint16": Form("u32", "uint32", "u", 16, "(({}) & 0xffffu)"),
+    "uint32": Form("u32", "uint32", "u", 32),
+    "uint64": Form(PAIR, "uint64", "u", 64),
+    "float16": Form("f32", "float32", "f", 16, "round_to_float16({})"),
+    "bfloat16": Form("f32", "float32", "f", 16, "drop_bits({}, 16u)"),
+    "float32": Form("f32", "float32", "f", 32),
+    "float64": Form("f64", "float64", "f", 64),
+}
+
+
+def words_of(number: Any, dtype: str) -> tuple[int, ...]:
+    """The words that hold a number."""
+    with np.errstate(over="ignore"):
+        array = np.array([number], "float32" if dtype == "bfloat16" else dtype)
+    words: list[int] = array.astype(FORMS[dtype].held_as).view(np.uint32).tolist()
+    if dtype == "bfloat16" and number == number:
+        return ((words[0] + 0x7FFF + (words[0] >> 16 & 1)) & 0xFFFF0000,)
+    return tuple(words)
+
+
+def least(dtype: str) -> float:
+    form = FORMS[dtype]
+    return -np.inf if form.kind == "f" else -(1 << form.bits - 1) if form.kind == "i" else 0
+
+
+def greatest(dtype: str) -> float:
+    form = FORMS[dtype]
+    return np.inf if form.kind == "f" else (1 << form.bits - (form.kind == "i")) - 1

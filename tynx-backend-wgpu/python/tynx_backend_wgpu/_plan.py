@@ -1,0 +1,159 @@
+"""A graph, lowered for particular layouts of its inputs. An eager primitive is a graph of one."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from tynx.backend import Node
+
+from . import _native, _passes
+from . import _values as values
+from ._dtypes import FORMS
+from ._lowering import LOWERINGS
+from ._planner import Planner
+from ._program import Kernels, Program, generate
+from ._values import Affine, Load, Shape, Slot, Value
+
+_CHECKS_OPERANDS = {"gather", "take", "scatter", "index_add"}
+_WITH_OTHER_RESULTS = {"adam_update", "layer_norm_backward"}
+
+
+class Layout(NamedTuple):
+    """Where an array's elements are in its storage."""
+
+    shape: Shape
+    dtype: str
+    offset: int
+    strides: Shape
+
+    @classmethod
+    def of(cls, load: Load) -> Layout:
+        if values.is_row_major(load):
+            return cls(
+                load.shape, load.dtype, load.address.offset, values.dense_strides(load.shape)
+            )
+        return cls(load.shape, load.dtype, *load.address)
+
+    def load(self) -> Load:
+        """These elements, of a slot that is large enough for them."""
+        address = Affine(self.offset, self.strides)
+        count = address.bounds(self.shape)[1] + 1 if math.prod(self.shape) else 0
+        return Load(self.shape, self.dtype, Slot(count * FORMS[self.dtype].itemsize), address)
+
+
+class Buffer:
+    """An immutable array on the GPU. Views share their storage."""
+
+    __slots__ = ("layout", "storage", "words")
+
+    def __init__(self, storage: _native.Storage, layout: Layout, words: Shape = ()) -> None:
+        self.storage, self.layout = storage, layout
+        self.words = words
+        """The bits of a lone element that came from the host, which a graph can inline."""
+
+
+def lower(planner: Planner, node: Node, operands: Sequence[Value]) -> list[Value]:
+    """A node's results, after tynx-burn has checked its operands and settings."""
+    planner.primitive, planner.label = node.primitive, node.label
+    specs = _native.infer(node.primitive, [(x.shape, x.dtype) for x in operands], node.settings)
+    if node.primitive not in LOWERINGS:
+        raise NotImplementedError(f"{planner.where}: the wgpu backend does not accept it")
+    for _, dtype in specs:
+        if dtype == "float64" and dtype not in planner.adapter.features:
+            raise TypeError(f"{planner.where}: this adapter has no float64")
+    if 0 in specs[0][0] and node.primitive not in _CHECKS_OPERANDS | _WITH_OTHER_RESULTS:
+        return [values.constant(0, dtype, tuple(shape)) for shape, dtype in specs]
+    results = LOWERINGS[node.primitive](planner, *operands, **node.settings)
+    return results if isinstance(results, list) else [results]
+
+
+def lower_graph(
+    planner: Planner, known: dict[int, Value], nodes: Iterable[Node], outputs: Sequence[int]
+) -> list[Value]:
+    nodes = list(nodes)
+    uses = Counter(index for node in nodes for index in set(node.inputs))
+    uses.update(set(outputs))
+    for node in nodes:
+        results = lower(planner, node, [known[index] for index in node.inputs])
+        for index, value in zip(node.outputs, results, strict=True):
+            # Work that several nodes need is done once, unless a dispatch would cost more.
+            cost = values.cost_of(value)
+            if uses[index] > 1 and cost and (cost > 6 or math.prod(value.shape) > 1024):
+                value = planner.plain(value)
+            known[index] = value
+    return [known[index] for index in outputs]
+
+
+def _stored(planner: Planner, results: Sequence[Value]) -> list[Load]:
+    """The results in memory. Lazy ones of a shape share kernels, as optimizers' step counts do."""
+    alike: defaultdict[tuple[Shape, Shape], list[Value]] = defaultdict(list)
+    for value in dict.fromkeys(results):
+        if not values.is_plain(value):
+            alike[value.shape, values.memory_order(value)].append(value)
+    stored: dict[Value, Value] = {}
+    for (_, order), lazy in alike.items():
+        stored.update(zip(lazy, planner.together(lazy, order), strict=True))
+    return [planner.plain(stored.get(value, value)) for value in results]
+
+
+class Plan:
+    """The programs that compute some results from the storages of `given`."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        planner: Planner,
+        given: Sequence[Load],
+        results: Sequence[Value],
+        stable: Iterable[int] = (),
+        specialise: bool = False,
+    ) -> None:
+        loads = _stored(planner, results)
+        slots = [load.slot for load in given if load.slot]
+        wanted = [load.slot for load in loads if load.slot]
+        limit = planner.adapter.max_bindings
+        steps = _passes.without_dead(planner.steps, wanted)
+        ahead, steps = _passes.split_stable(steps, [slots[position] for position in stable])
+        steps = _passes.without_dead(_passes.fuse(steps, limit), wanted)
+        needed = {*wanted, *(slot for step in steps for slot in step.reads())}
+        ahead = _passes.without_dead(_passes.fuse(ahead, limit), needed)
+        prepared = [slot for step in ahead for slot in step.writes() if slot in needed]
+        computed = list(dict.fromkeys(slot for slot in wanted if slot not in {*slots, *prepared}))
+
+        early = [generate(step, False) for step in ahead]
+        late = [generate(step, specialise) for step in steps]
+        kernels.get(early + late)  # One batch compiles in parallel.
+        self._prepare = self._main = None
+        if ahead:
+            self._prepare = Program(kernels, ahead, early, slots, prepared, planner.faults)
+        if steps or computed:
+            self._main = Program(kernels, steps, late, slots + prepared, computed, planner.faults)
+        self._prepared: tuple[list[_native.Storage], list[_native.Storage]] = ([], [])
+        self._flush = specialise
+        positions: Mapping[Slot | None, int] = {
+            slot: position for position, slot in enumerate([*slots, *prepared, *computed])
+        }
+        self._results = [(positions[load.slot], Layout.of(load)) for load in loads]
+
+    def _with_prepared(self, storages: list[_native.Storage]) -> list[_native.Storage]:
+        if self._prepare is None:
+            return storages
+        # Storage is immutable, and holding it keeps its identity from being reused.
+        sources, (earlier, prepared) = [storages[i] for i in self._prepare.inputs], self._prepared
+        if not earlier or not all(map(operator.is_, sources, earlier)):
+            prepared = self._prepare.run(storages, False)
+            self._prepared = (sources, prepared)
+        return storages + prepared
+
+    def run(self, storages: list[_native.Storage]) -> list[Buffer]:
+        storages = self._with_prepared(storages)
+        if self._main is not None:
+            storages = storages + self._main.run(storages, self._flush)
+        return [Buffer(storages[position], layout) for position, layout in self._results]
+
+    def profile(self, storages: list[_native.Storage]) -> list[tuple[str, str, float, float]]:
+        return self._main.profile(self._with_prepared(storages)) if self._main else []

@@ -1,0 +1,227 @@
+"""The planner: it decides when a lazy value is stored, and collects the steps that do so."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias, cast
+
+from . import _scalars
+from . import _values as values
+from ._dtypes import FORMS
+from ._source import INCOMING, Launch, Source
+from ._values import Load, Shape, Slot, Term, Value
+
+MAX_COST = 64
+"""The most operations in one term."""
+_MAX_ELEMENTS = 2**31 - 1
+VECTOR_THRESHOLD = 1024
+"""Below this many elements, vectors only make kernels slower to compile."""
+
+
+class Adapter(NamedTuple):
+    """What planning needs to know about a GPU."""
+
+    kind: str
+    features: frozenset[str]
+    max_buffer_bytes: int
+    max_bindings: int
+    shared_bytes: int
+
+    @property
+    def units(self) -> int:
+        """How many workgroups it takes to fill it. No API says, so this guesses high."""
+        return {"discrete": 128, "software": 2}.get(self.kind, 16)
+
+
+class Fault(NamedTuple):
+    """What to raise when a kernel's check fails. The message may hold the {value} it saw."""
+
+    error: type[Exception]
+    message: str
+
+
+Stores: TypeAlias = list[tuple[Load, Value]]
+Core: TypeAlias = Callable[[Source, Stores], Launch]
+"""Writes a kernel, which ends by passing its result to the given stores."""
+
+
+@dataclass(eq=False)
+class Step:
+    """One dispatch: a core, then pointwise stores over one flat index. Either may be absent."""
+
+    name: str
+    label: str
+    size: int
+    stores: Stores
+    core: Core | None = None
+    operands: Sequence[Value] = ()
+    scattered: Slot | None = None
+    """A slot that the core writes by itself."""
+    flops: float = 0
+    checks: bool = False
+    """Whether it can report a fault, and so must run even if nothing reads its result."""
+
+    def reads(self) -> set[Slot]:
+        return set(values.slots_of([*self.operands, *(value for _, value in self.stores)]))
+
+    def writes(self) -> set[Slot]:
+        slots = (self.scattered, *(target.slot for target, _ in self.stores))
+        return {slot for slot in slots if slot is not None}
+
+
+class Planner:
+    def __init__(self, adapter: Adapter, half_precision: bool = False) -> None:
+        self.adapter, self.half_precision = adapter, half_precision
+        self.steps: list[Step] = []
+        self.faults: list[Fault] = []
+        self.primitive = self.label = ""
+        self.max_reads = adapter.max_bindings - 2
+        """Leaves a binding for the result and one for faults."""
+        self._stored: dict[tuple[Value, Shape], Load] = {}
+
+    @property
+    def where(self) -> str:
+        return f"{self.primitive} at {self.label}" if self.label else self.primitive
+
+    def fresh(self, shape: Shape, dtype: str) -> Load:
+        size, limit = math.prod(shape) * FORMS[dtype].itemsize, self.adapter.max_buffer_bytes
+        if size > limit:
+            raise MemoryError(
+                f"{self.where}: {dtype}{list(shape)} needs a buffer of {size} bytes, and this "
+                f"adapter's limit is {limit}"
+            )
+        return values.fresh(shape, dtype)
+
+    def check_count(self, *counts: int) -> None:
+        """Kernels count in 32 bits, and a broadcast value can outgrow any buffer."""
+        if max(counts) > _MAX_ELEMENTS:
+            raise MemoryError(f"{self.where}: {max(counts)} elements are more than a GPU can index")
+
+    def fault(self, error: type[Exception], message: str, shape: Shape = ()) -> Term:
+        """The site number under which a kernel reports this error."""
+        self.faults.append(Fault(error, f"{self.where}: {message}"))
+        return values.constant(len(self.faults) - 1, "uint32", shape)
+
+    def store(self, *stores: tuple[Value, Value], checks: bool = False) -> None:
+        """Write values of one shape to their targets, walking the first target in memory order."""
+        if size := math.prod(stores[0][0].shape):
+            order = values.memory_order(stores[0][0])
+            turned = [
+                (cast(Load, values.permute(target, order)), values.permute(value, order))
+                for target, value in stores
+            ]
+            self.steps.append(Step(self.primitive, self.label, size, turned, checks=checks))
+
+    def target(self, value: Value, order: Sequence[int]) -> Load:
+        """New memory for a value, with its axes in `order`."""
+        laid = self.fresh(tuple(value.shape[axis] for axis in order), value.dtype)
+        return cast(Load, values.permute(laid, values.inverse(order)))
+
+    def _copy(self, value: Value, order: Shape) -> Load:
+        if (value, order) not in self._stored:
+            self._stored[value, order] = self.target(value, order)
+            self.store((self._stored[value, order], value))
+        return self._stored[value, order]
+
+    def plain(self, value: Value) -> Load:
+        """The value as a strided view of memory."""
+        if isinstance(value, Load) and values.is_plain(value):
+            return value
+        return self._copy(value, values.memory_order(value))
+
+    def row_major(self, value: Value) -> Load:
+        if isinstance(value, Load) and values.is_row_major(value):
+            return value
+        return self._copy(value, tuple(range(len(value.shape))))
+
+    def checked(self, value: Value) -> Load:
+        """Store a term that can report a fault."""
+        target = self.target(value, values.memory_order(value))
+        self.store((target, value), checks=True)
+        return target
+
+    def together(self, lazy: Sequence[Value], order: Shape) -> list[Load]:
+        """Store values of one shape, in as few kernels as the adapter's bindings allow."""
+        stores = [(self.target(value, order), value) for value in lazy]
+        batch: Stores = []
+        for store in stores:
+            joined = [value for _, value in (*batch, store)]
+            too_many = values.bindings_of(joined) + len(joined) > self.adapter.max_bindings
+            if batch and (too_many or sum(map(values.cost_of, joined)) > 2 * MAX_COST):
+                self.store(*batch)
+                batch = []
+            batch.append(store)
+        self.store(*batch)
+        return [target for target, _ in stores]
+
+    def kernel(
+        self,
+        name: str,
+        shape: Shape,
+        dtype: str,
+        core: Core,
+        operands: Sequence[Value],
+        flops: float = 0,
+        checks: bool = False,
+    ) -> Load:
+        """Add a kernel that computes a row-major result, to which later steps may be fused."""
+        result, size = self.fresh(shape, dtype), math.prod(shape)
+        stores: Stores = [(result, Term(shape, dtype, INCOMING))]
+        if size:
+            step = Step(name, self.label, size, stores, core, operands, None, flops, checks)
+            self.steps.append(step)
+        return result
+
+    def fit(self, *operands: Value) -> list[Value]:
+        """Store the largest of these until one kernel can read them all."""
+        fitted = list(operands)
+        while values.bindings_of(fitted) > self.max_reads or (
+            sum(map(values.cost_of, fitted)) >= MAX_COST
+        ):
+            lazy = [i for i, value in enumerate(fitted) if isinstance(value, Term)]
+            if not lazy:
+                break
+            largest = max(lazy, key=lambda i: values.cost_of(fitted[i]))
+            fitted[largest] = self.plain(fitted[largest])
+        return fitted
+
+    def expand(self, value: Value, shape: Shape) -> Value:
+        if values.cost_of(value) > 6 and math.prod(shape) > math.prod(value.shape):
+            value = self.plain(value)
+        return values.expand(value, shape)
+
+    def reshape(self, value: Value, shape: Shape) -> Value:
+        try:
+            return values.reshape(value, shape)
+        except values.NotAViewError:
+            return values.reshape(self.row_major(value), shape)
+
+    def term(self, code: str, dtype: str, *operands: Value) -> Term:
+        """A template over operands that broadcast."""
+        rank = max(len(operand.shape) for operand in operands)
+        columns = zip(*((1,) * (rank - len(x.shape)) + x.shape for x in operands), strict=True)
+        shape = tuple(max(sizes) if min(sizes) else 0 for sizes in columns)
+        return Term(shape, dtype, code, [self.expand(x, shape) for x in self.fit(*operands)])
+
+    def apply(self, name: str, *operands: Value) -> Term:
+        """A pointwise operation."""
+        dtype = operands[-1].dtype
+        if name in ("div", "sqrt") and FORMS[dtype].wgsl == "f32":
+            # A CPU rounds these correctly as it is.
+            name = name if self.adapter.kind == "software" else f"refined_{name}"
+        result = "bool" if name in _scalars.PREDICATES else dtype
+        return self.term(_scalars.template(name, dtype), result, *operands)
+
+    def cast(self, value: Value, dtype: str) -> Value:
+        if value.dtype == dtype:
+            return value
+        code = _scalars.cast_template(value.dtype, dtype)
+        if code == "{0}" and isinstance(value, Load):
+            return value._replace(dtype=dtype)
+        return self.term(code, dtype, value)
+
+    def widen(self, value: Value) -> Value:
+        """The value in the dtype that sums of it accumulate in."""
+        return self.cast(value, FORMS[value.dtype].held_as)
