@@ -1,0 +1,30 @@
+"""The meta-package's requirements.
+
+The sibling packages are on no index, so an install from a clone or a git URL points at their
+folders. A release (`TYNX_RELEASE=1`, or a source distribution) pins their exact version instead.
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from hatchling.metadata.plugin.interface import MetadataHookInterface
+
+
+class Siblings(MetadataHookInterface):
+    def update(self, metadata: dict[str, Any]) -> None:
+        def sibling(name: str) -> str:
+            folder = Path(self.root, name).resolve()
+            if os.environ.get("TYNX_RELEASE") == "1" or not folder.is_dir():
+                return f"{name}=={metadata['version']}"
+            return f"{name} @ {folder.as_uri()}"
+
+        extras = {
+            "wgpu": [sibling("tynx-backend-wgpu")],
+            "onnx": [sibling("tynx-onnx")],
+            "rl": [sibling("tynx-rl")],
+            "mpi": ["mpi4py>=4"],
+        }
+        metadata["dependencies"] = [sibling("tynx-core"), sibling("tynx-backend-flex")]
+        everything = [requirement for extra in extras.values() for requirement in extra]
+        metadata["optional-dependencies"] = extras | {"all": everything}
