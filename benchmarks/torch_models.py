@@ -61,7 +61,7 @@ def resnet18(*, folded: bool = False) -> ResNet18:
             for conv, norm in pairs:
                 if isinstance(getattr(module, norm, None), nn.BatchNorm2d):
                     merged = fuse_conv_bn_eval(getattr(module, conv), getattr(module, norm))
-                    setattr(module, conv, merged)
+                    setattr(module, conv, merged.requires_grad_())
                     setattr(module, norm, nn.Identity())
     return model
 

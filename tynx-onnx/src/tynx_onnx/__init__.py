@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tynx_onnx import backend as backend
     from tynx_onnx._errors import InvalidModelError, NotTrainableError, UnsupportedOperatorError
+    from tynx_onnx._errors import ExportError
+    from tynx_onnx._export.function import export
     from tynx_onnx._interface import ValueInfo
     from tynx_onnx._loading import load, load_onnx
     from tynx_onnx._model import Model
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BlockedGradient",
+    "ExportError",
     "InvalidModelError",
     "Model",
     "ModelMetadata",
@@ -25,6 +28,7 @@ __all__ = [
     "UnsupportedOperatorError",
     "ValueInfo",
     "backend",
+    "export",
     "load",
     "load_onnx",
     "register_operator",
@@ -33,6 +37,7 @@ __all__ = [
 # Listing the backends imports every plugin, and must not pay for importing onnx.
 _HOMES = {
     "BlockedGradient": "_training.report",
+    "ExportError": "_errors",
     "InvalidModelError": "_errors",
     "Model": "_model",
     "ModelMetadata": "_session",
@@ -43,6 +48,7 @@ _HOMES = {
     "UnsupportedOperatorError": "_errors",
     "ValueInfo": "_interface",
     "backend": "backend",
+    "export": "_export.function",
     "load": "_loading",
     "load_onnx": "_loading",
     "register_operator": "_registry",

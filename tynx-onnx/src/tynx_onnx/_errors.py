@@ -15,6 +15,10 @@ class NotTrainableError(RuntimeError):
     """An output has no parameter to train, or a parameter can get no gradient."""
 
 
+class ExportError(RuntimeError):
+    """A module cannot be written as ONNX, or not with the dynamic axes that were asked for."""
+
+
 def located(error: Exception, where: str) -> Exception:
     """The same kind of exception, with a message that starts by saying where it arose."""
     message = f"{where}: {error}"

@@ -122,7 +122,7 @@ class Segment:
         self._tracing = tracing
         self._cases: dict[_Layout, Staged] = {}
         self._sightings: Counter[Hashable] = Counter()
-        self._trace_count = 0
+        self.trace_count = 0
         self._is_capturable = True
 
     def run(self, environment: Environment) -> None:
@@ -240,13 +240,13 @@ class Segment:
         return [_packed(environment[name]) for name in self.outputs]
 
     def _admit(self, case: Hashable) -> None:
-        if self._trace_count >= _FREE_TRACES and self._sightings[case] < _SIGHTINGS_PER_TRACE:
+        if self.trace_count >= _FREE_TRACES and self._sightings[case] < _SIGHTINGS_PER_TRACE:
             if len(self._sightings) >= 4 * _MAX_CASES:
                 self._sightings = Counter()
             self._sightings[case] += 1
             raise _NotYet
         self._sightings.pop(case, None)
-        self._trace_count += 1
+        self.trace_count += 1
 
     def _announce(self, name: str, value: Value, symbols: Mapping[str, Hashable]) -> None:
         """Tell later segments which sizes of a result vary, and which are equal to each other."""

@@ -60,4 +60,5 @@ def _is_alias(node: NodeProto) -> bool:
 def _may_be_merged(file: ModelFile, tensor: TensorProto, uses: list[tuple[NodeProto, int]]) -> bool:
     is_statistic = any(node.op_type == "BatchNormalization" and at > 2 for node, at in uses)
     is_layer_weight = str(tensor.name).rpartition(".")[2] in _LEAVES
-    return is_statistic or (file.proto.producer_name == "pytorch" and is_layer_weight)
+    is_exported = file.proto.producer_name == "pytorch" or any(_is_alias(node) for node, _ in uses)
+    return is_statistic or (is_exported and is_layer_weight)

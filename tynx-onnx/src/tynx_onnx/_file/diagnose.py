@@ -41,6 +41,6 @@ def looks_like(head: bytes) -> str | None:
         return "an HTML page; the download probably fetched a web page, not the raw file"
     if text.startswith(b"{"):
         return "JSON text"
-    if all(byte >= 32 or byte in b"\t\n\r" for byte in head):
+    if all(32 <= byte < 127 or byte in b"\t\n\r" for byte in head):
         return f"text, starting {head[:40].decode(errors='replace')!r}"
     return None
