@@ -1,14 +1,40 @@
-//! The CPU backend of tynx.
+//! The CPU backend of tynx: tuned float32 kernels for the hot paths, and Burn Flex for breadth.
 
-use burn_flex::Flex;
+mod axis;
+mod engine;
+mod kernels;
+mod memory;
+mod packed;
+mod plan;
+mod simd;
+mod tensor;
+mod threads;
+
+use std::sync::Once;
+
 use pyo3::prelude::*;
-use tynx_burn::BurnEngine;
 
-tynx_burn::python_classes!("tynx_backend_flex._native", BurnEngine<Flex>);
+tynx_burn::python_classes!("tynx_backend_flex._native", engine::Cpu, {
+    fn get_num_threads(&self) -> usize {
+        threads::count()
+    }
 
+    fn set_num_threads(&self, count: i64) -> PyResult<()> {
+        Ok(threads::set_count(count)?)
+    }
+});
+
+/// Reads the environment's settings, and opens the CPU.
 #[pyfunction]
-fn open() -> Backend {
-    Backend::new(BurnEngine::new(Default::default(), 1 << 34))
+fn open() -> PyResult<Backend> {
+    static FORK_HANDLERS: Once = Once::new();
+    simd::choose()?;
+    threads::set_default_count()?;
+    FORK_HANDLERS.call_once(|| {
+        memory::prepare_for_fork();
+        threads::prepare_for_fork();
+    });
+    Ok(Backend::new(engine::Cpu::new()))
 }
 
 #[pymodule]

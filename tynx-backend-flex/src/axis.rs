@@ -1,0 +1,120 @@
+//! Several strided axes walked as one.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+/// Maps a flat index over some axes to an offset in memory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Axis {
+    /// The sizes and strides of all but the innermost axis, the outermost first.
+    outer: SmallVec<[(usize, isize); 3]>,
+    /// The size of the innermost axis.
+    pub run: usize,
+    /// The stride of the innermost axis.
+    pub step: isize,
+}
+
+impl Axis {
+    #[inline]
+    pub fn strided(run: usize, step: isize) -> Self {
+        Self { outer: SmallVec::new(), run, step: if run == 1 { 1 } else { step } }
+    }
+
+    /// Takes sizes and strides, the outermost first, and merges those that follow on in memory.
+    #[inline]
+    pub fn new(axes: impl IntoIterator<Item = (usize, isize)>) -> Self {
+        let mut axis = Self::strided(1, 1);
+        for (size, stride) in axes {
+            if size == 1 {
+                continue;
+            }
+            if axis.run > 1 && size > 0 && axis.step != stride.wrapping_mul(size as isize) {
+                axis.outer.push((axis.run, axis.step));
+                axis.run = 1;
+            }
+            (axis.run, axis.step) = (axis.run * size, stride);
+        }
+        axis
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.outer.iter().fold(self.run, |len, (size, _)| len * size)
+    }
+
+    /// Whether one stride describes it.
+    #[inline]
+    pub fn is_simple(&self) -> bool {
+        self.outer.is_empty()
+    }
+
+    #[inline]
+    pub fn is_contiguous(&self) -> bool {
+        self.is_simple() && self.step == 1
+    }
+
+    /// The offset of the start of a run.
+    #[inline]
+    fn run_offset(&self, mut run: usize) -> isize {
+        let Some(((_, outermost), rest)) = self.outer.split_first() else { return 0 };
+        let mut offset = 0;
+        for &(size, stride) in rest.iter().rev() {
+            offset += (run % size) as isize * stride;
+            run /= size;
+        }
+        offset + run as isize * outermost
+    }
+
+    #[inline]
+    pub fn offset(&self, index: usize) -> isize {
+        if self.is_simple() {
+            return index as isize * self.step;
+        }
+        self.run_offset(index / self.run) + (index % self.run) as isize * self.step
+    }
+
+    /// Splits `range` into stretches of one stride. Each is its position in `range`, its offset and
+    /// its length.
+    #[inline(always)]
+    pub fn runs(&self, range: Range<usize>) -> impl Iterator<Item = (usize, isize, usize)> {
+        let simple = self.is_simple() || range.is_empty();
+        let (mut run, mut skip) = if simple {
+            (0, range.start)
+        } else {
+            (range.start / self.run, range.start % self.run)
+        };
+        let (size, stride) = self.outer.last().copied().unwrap_or((1, 0));
+        let (mut base, mut left) =
+            if simple { (0, 1) } else { (self.run_offset(run), size - run % size) };
+        let mut position = 0;
+        std::iter::from_fn(
+            #[inline(always)]
+            move || {
+                if position == range.len() {
+                    return None;
+                }
+                if left == 0 {
+                    (base, left) = (self.run_offset(run), size);
+                }
+                let len = (self.run - skip).min(range.len() - position);
+                let stretch = (position, base + skip as isize * self.step, len);
+                (position, run, skip, base, left) =
+                    (position + len, run + 1, 0, base + stride, left - 1);
+                Some(stretch)
+            },
+        )
+    }
+
+    /// The offset of each index in `range`.
+    #[inline(always)]
+    pub fn offsets<const N: usize>(&self, range: Range<usize>, offsets: &mut SmallVec<[isize; N]>)
+    where
+        [isize; N]: smallvec::Array<Item = isize>,
+    {
+        offsets.clear();
+        for (_, offset, len) in self.runs(range) {
+            offsets.extend((0..len).map(|i| offset + i as isize * self.step));
+        }
+    }
+}

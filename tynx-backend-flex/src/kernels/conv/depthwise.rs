@@ -1,0 +1,179 @@
+//! Correlation with one filter for each channel, vectorised over channels.
+
+use tynx_burn::{Dims, Reduce, Result, Spec};
+
+use super::{Filters, Output, Source};
+use crate::kernels::copy::copy;
+use crate::kernels::reduce::reduce;
+use crate::kernels::window::Stretch;
+use crate::memory::Block;
+use crate::packed::Form;
+use crate::simd::{Simd, steps, vectorized};
+use crate::tensor::{Tensor, dense_strides};
+use crate::threads::{SyncPtr, parallel_ranges, parallel_rows};
+
+struct Depthwise {
+    channels: usize,
+    image: SyncPtr<f32>,
+    /// Laid out as `[taps, channels]`.
+    weights: SyncPtr<f32>,
+    output: Output,
+}
+
+/// # Safety
+/// As for [`super::correlate`], and the source's channels must be contiguous.
+pub unsafe fn correlate(source: &Source, filters: &Filters, output: Output) -> Result<()> {
+    let (view, windows, channels) = (&filters.view, &source.windows, filters.groups());
+    let weights = filters.packed(Form::Depthwise, 0, || {
+        let block = Block::floats(view.spec.count())?;
+        let order: Dims = (1..view.rank()).chain([0]).collect();
+        // SAFETY: the strides are dense, and the new block has as many elements.
+        unsafe { copy(view, block.ptr(), &dense_strides(view.shape(), order.into_iter())) };
+        Ok(block)
+    })?;
+    let job = Depthwise {
+        channels,
+        image: SyncPtr(source.image.ptr()),
+        weights: SyncPtr(weights.ptr()),
+        output,
+    };
+    parallel_ranges(windows.positions(), channels.max(16) * windows.taps() / 3, |positions| {
+        // SAFETY: the taps lie in the image, and no other task has these positions.
+        windows.for_each(positions, |stretch| unsafe { forward(&job, stretch) });
+    });
+    Ok(())
+}
+
+vectorized!(unsafe fn forward(job: &Depthwise, stretch: &Stretch) = forward_with);
+
+#[inline(always)]
+unsafe fn forward_with<V: Simd>(job: &Depthwise, stretch: &Stretch) {
+    let mut position = 0;
+    // SAFETY: each call stays within the stretch.
+    unsafe {
+        while position + 6 <= stretch.count {
+            positions::<V, 6>(job, stretch, position);
+            position += 6;
+        }
+        while position + 2 <= stretch.count {
+            positions::<V, 2>(job, stretch, position);
+            position += 2;
+        }
+        if position < stretch.count {
+            positions::<V, 1>(job, stretch, position);
+        }
+    }
+}
+
+/// Computes `N` positions together, so that they share each weight.
+#[inline(always)]
+unsafe fn positions<V: Simd, const N: usize>(job: &Depthwise, stretch: &Stretch, first: usize) {
+    let whole = job.channels - job.channels % V::LANES;
+    // SAFETY: the channels of each call are below `job.channels`.
+    unsafe {
+        for channel in steps::<V>(whole) {
+            vector::<V, N>(job, stretch, first as isize, channel, V::LANES);
+        }
+        if whole < job.channels {
+            vector::<V, N>(job, stretch, first as isize, whole, job.channels - whole);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn vector<V: Simd, const N: usize>(
+    job: &Depthwise,
+    stretch: &Stretch,
+    first: isize,
+    channel: usize,
+    count: usize,
+) {
+    let &Stretch { taps, result, source_step, result_step, .. } = stretch;
+    let image = job.image.at(first * source_step + channel as isize);
+    let mut sums = [V::zero(); N];
+    // SAFETY: each tap, weight and position has `count` contiguous elements from `channel` on.
+    unsafe {
+        for &(offset, tap) in taps {
+            let weight =
+                V::load_up_to(job.weights.at((tap * job.channels + channel) as isize), count);
+            for (i, sum) in sums.iter_mut().enumerate() {
+                *sum =
+                    V::load_up_to(image.wrapping_offset(offset + i as isize * source_step), count)
+                        .mul_add(weight, *sum);
+            }
+        }
+        let Output { start, finish } = job.output;
+        for (i, sum) in sums.into_iter().enumerate() {
+            let row = result + (first + i as isize) * result_step;
+            finish
+                .apply(sum, row, channel, count)
+                .store_up_to(start.at(row + channel as isize), count);
+        }
+    }
+}
+
+/// # Safety
+/// The source's channels must be contiguous, `g` channels-last with its positions, and `result` an
+/// unshared view that lies in memory as `[taps, channels]`.
+pub unsafe fn filter_grad(source: &Source, g: &Tensor, result: &Filters) -> Result<()> {
+    // Each part of the positions has its own sums, added up afterwards.
+    const POSITIONS: usize = 392;
+    let (windows, channels, count) = (&source.windows, result.groups(), result.view.spec.count());
+    let mut parts = Tensor::temporary(&[windows.positions().div_ceil(POSITIONS), count], &[0, 1])?;
+    let (image, g) = (SyncPtr(source.image.ptr::<f32>()), SyncPtr(g.ptr::<f32>()));
+    parallel_rows(parts.memory_mut::<f32>(), count, POSITIONS / 2, |first, parts| {
+        for (start, sums) in
+            (first * POSITIONS..).step_by(POSITIONS).zip(parts.chunks_exact_mut(count))
+        {
+            sums.fill(0.0);
+            windows.for_each(start..windows.positions().min(start + POSITIONS), |stretch| {
+                // SAFETY: the taps lie in the image, and the positions in `g`.
+                unsafe { accumulate(image, g, stretch, channels, sums) }
+            });
+        }
+    });
+    let total = reduce(Reduce::Sum, parts.clone(), &[0], &Spec::new(&[count], parts.dtype()))?;
+    // SAFETY: the caller vouches for `count` dense elements.
+    unsafe { total.ptr::<f32>().copy_to_nonoverlapping(result.view.ptr(), count) };
+    Ok(())
+}
+
+vectorized!(unsafe fn accumulate(
+    image: SyncPtr<f32>, g: SyncPtr<f32>, stretch: &Stretch, channels: usize, sums: &mut [f32],
+) = accumulate_with);
+
+#[inline(always)]
+unsafe fn accumulate_with<V: Simd>(
+    image: SyncPtr<f32>,
+    g: SyncPtr<f32>,
+    stretch: &Stretch,
+    channels: usize,
+    sums: &mut [f32],
+) {
+    for channel in steps::<V>(channels) {
+        let left = channels - channel;
+        // Three taps share each load of the gradient; a short group repeats its last tap.
+        for taps in stretch.taps.chunks(3) {
+            let offsets = [0, 1, 2].map(|i| taps[i.min(taps.len() - 1)].0 + channel as isize);
+            let mut three = [V::zero(); 3];
+            for position in 0..stretch.count as isize {
+                // SAFETY: each tap and position has `channels` contiguous elements.
+                unsafe {
+                    let g = V::load_up_to(
+                        g.at(stretch.result + position * stretch.result_step + channel as isize),
+                        left,
+                    );
+                    for (sum, offset) in three.iter_mut().zip(offsets) {
+                        *sum =
+                            V::load_up_to(image.at(offset + position * stretch.source_step), left)
+                                .mul_add(g, *sum);
+                    }
+                }
+            }
+            for (&(_, tap), sum) in taps.iter().zip(three) {
+                let held = &mut sums[tap * channels + channel..(tap + 1) * channels];
+                (V::read(held) + sum).write(held);
+            }
+        }
+    }
+}

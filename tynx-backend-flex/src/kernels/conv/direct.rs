@@ -1,0 +1,98 @@
+//! Correlation as one matrix product, whose first operand is the patches of a padded image.
+
+use tynx_burn::Result;
+
+use super::{Filters, Output, Source};
+use crate::axis::Axis;
+use crate::kernels::gemm::{Product, Stack};
+use crate::kernels::window::Windows;
+use crate::packed::Form;
+use crate::tensor::Tensor;
+use crate::threads::SyncPtr;
+
+/// A row for each position, and a column for each tap and channel of a group.
+fn patches(source: &Source, filters: &Filters) -> Stack {
+    let (Windows { batch, source_stride, axes, .. }, inputs) = (&source.windows, filters.inputs());
+    let positions = axes.iter().map(|axis| (axis.count, axis.step as isize * axis.source_stride));
+    let taps = axes.iter().map(|axis| (axis.kernel, axis.dilation as isize * axis.source_stride));
+    let origin = axes.iter().map(|axis| axis.origin * axis.source_stride).sum();
+    Stack {
+        start: SyncPtr(source.image.ptr::<f32>().wrapping_offset(origin)),
+        batch: Axis::strided(filters.groups(), inputs as isize),
+        rows: Axis::new([(*batch, *source_stride)].into_iter().chain(positions)),
+        columns: Axis::new(taps.chain([(inputs, 1)])),
+    }
+}
+
+fn weights(Filters { view }: &Filters) -> Stack {
+    let last = view.rank() - 1;
+    Stack {
+        start: SyncPtr(view.ptr()),
+        batch: view.axis(0..1),
+        rows: view.axis(1..last),
+        columns: view.axis(last..last + 1),
+    }
+}
+
+/// A row for each position, and a column for each output channel of a group.
+fn pixels(start: SyncPtr<f32>, windows: &Windows, groups: usize, outputs: usize) -> Stack {
+    let positions = windows.axes.iter().map(|axis| (axis.count, axis.result_stride));
+    Stack {
+        start,
+        batch: Axis::strided(groups, outputs as isize),
+        rows: Axis::new([(windows.batch, windows.result_stride)].into_iter().chain(positions)),
+        columns: Axis::strided(outputs, 1),
+    }
+}
+
+/// # Safety
+/// As for [`super::correlate`], and `source` must be padded.
+pub unsafe fn correlate(source: &Source, filters: &Filters, output: Output) -> Result<()> {
+    let (a, b) = (patches(source, filters), weights(filters));
+    let c = pixels(output.start, &source.windows, filters.groups(), filters.outputs());
+    // SAFETY: with the padding every tap lies in the image, and the caller vouches for the output.
+    unsafe {
+        let packed = filters.view.packed(&[Form::Filters as isize], || b.pack())?;
+        let product = Product::new(&a, &b, &c);
+        Product {
+            packed: packed.as_deref(),
+            finish: output.finish,
+            bias_step: filters.outputs(),
+            ..product
+        }
+        .run()
+    }
+}
+
+/// Writes the finish of a zero sum at each position.
+///
+/// # Safety
+/// As for [`super::correlate`].
+pub unsafe fn finish_zeros(windows: &Windows, channels: usize, output: Output) -> Result<()> {
+    let c = pixels(output.start, windows, 1, channels);
+    let nothing = |rows, columns| Stack {
+        start: output.start,
+        batch: Axis::strided(1, 1),
+        rows: Axis::strided(rows, 1),
+        columns: Axis::strided(columns, 1),
+    };
+    // SAFETY: a product of no depth reads neither operand.
+    unsafe {
+        Product {
+            finish: output.finish,
+            ..Product::new(&nothing(c.rows.len(), 0), &nothing(0, channels), &c)
+        }
+        .run()
+    }
+}
+
+/// # Safety
+/// `source` must be padded, `g` channels-last with its positions, and `result` an unshared view
+/// whose outputs are contiguous.
+pub unsafe fn filter_grad(source: &Source, g: &Tensor, result: &Filters) -> Result<()> {
+    let Stack { start, batch, rows, columns } = patches(source, result);
+    let a = Stack { start, batch, rows: columns, columns: rows };
+    let b = pixels(SyncPtr(g.ptr()), &source.windows, result.groups(), result.outputs());
+    // SAFETY: with the padding every tap lies in the image, and the caller vouches for the rest.
+    unsafe { Product::new(&a, &b, &weights(result)).run() }
+}

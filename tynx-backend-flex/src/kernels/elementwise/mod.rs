@@ -1,0 +1,201 @@
+//! Chains of elementwise primitives, run a block at a time so that what lies between stays in L1.
+
+mod functions;
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use tynx_burn::{DType, Dims, Result, Spec};
+
+pub use functions::{Function, apply, is_held};
+
+use crate::axis::Axis;
+use crate::simd::{Simd, steps, vectorized};
+use crate::tensor::Tensor;
+use crate::threads::{SyncPtr, parallel_ranges};
+
+/// The most operands and functions that a chain may have together.
+pub const MAX_SLOTS: usize = 24;
+const BLOCK: usize = 256;
+
+/// One function of a chain. The chain's operands take the first slots, and each result the next.
+#[derive(Clone, Copy)]
+pub struct Link {
+    pub function: Function,
+    pub slots: [u8; 3],
+}
+
+#[repr(align(64))]
+struct Registers([[f32; BLOCK]; MAX_SLOTS]);
+
+/// An operand, walked in the order of the result's memory.
+struct Operand {
+    start: SyncPtr<u8>,
+    dtype: DType,
+    axis: Axis,
+}
+
+/// The operand with the most elements of its own sets the layout.
+fn layout(inputs: &[Tensor], spec: &Spec) -> Dims {
+    let own = |x: &&Tensor| {
+        x.shape()
+            .iter()
+            .zip(&x.strides)
+            .filter(|(_, stride)| **stride != 0)
+            .map(|(size, _)| size)
+            .product::<usize>()
+    };
+    match inputs.iter().rev().max_by_key(own) {
+        Some(x) if !x.is_contiguous() => x.clone().expand(&spec.shape).order(),
+        _ => (0..spec.rank()).collect(),
+    }
+}
+
+/// Runs a chain whose last function gives the result.
+pub fn run(links: &[Link], inputs: &mut [Tensor], spec: &Spec) -> Result<Tensor> {
+    assert!(inputs.len() + links.len() <= MAX_SLOTS);
+    let (count, rank) = (spec.count(), spec.rank());
+    let order = if rank < 2 { (0..rank).collect() } else { layout(inputs, spec) };
+    let mut operands = SmallVec::<[Operand; 3]>::new();
+    for x in inputs {
+        let walk = |x: &Tensor| {
+            Axis::new(order.iter().map(|&axis| (spec.shape[axis], x.broadcast_stride(axis, rank))))
+        };
+        let mut axis = walk(x);
+        // A tiled transposition beats reading one element of each cache line.
+        if axis.step.abs() > 8 && count > 1024 && x.spec.shape == spec.shape {
+            *x = x.copy_in(&order)?;
+            axis = walk(x);
+        }
+        operands.push(Operand { start: SyncPtr(x.ptr()), dtype: x.dtype(), axis });
+    }
+    let result = Tensor::empty_in(spec, order.iter().copied())?;
+    let out = SyncPtr(result.ptr::<u8>());
+    let cost = links.iter().map(|link| link.function.cost()).sum::<usize>();
+    parallel_ranges(count.div_ceil(BLOCK), BLOCK * cost, |blocks| {
+        let range = blocks.start * BLOCK..count.min(blocks.end * BLOCK);
+        // SAFETY: each operand's axis covers the result's indices, and no other task has this range.
+        unsafe { run_range(links, &operands, out.at(0), spec.dtype, range) }
+    });
+    Ok(result)
+}
+
+unsafe fn run_range(
+    links: &[Link],
+    operands: &[Operand],
+    out: *mut u8,
+    dtype: DType,
+    range: Range<usize>,
+) {
+    let mut registers = MaybeUninit::<Registers>::uninit();
+    // SAFETY: this takes an address, and reads nothing.
+    let registers = unsafe { &raw mut (*registers.as_mut_ptr()).0 }.cast::<f32>();
+    let register = |slot: usize| registers.wrapping_add(slot * BLOCK);
+    let mut slots = [std::ptr::null::<f32>(); MAX_SLOTS];
+    let last = operands.len() + links.len() - 1;
+    let mut start = range.start;
+    while start < range.end {
+        let len = BLOCK.min(range.end - start);
+        for (slot, operand) in operands.iter().enumerate() {
+            let axis = &operand.axis;
+            if operand.dtype == DType::F32 && axis.is_contiguous() {
+                slots[slot] = operand.start.at(4 * start as isize).cast();
+            } else if start == range.start || !(axis.is_simple() && axis.step == 0) {
+                // SAFETY: the block is within the operand's axis, and fits a register.
+                unsafe { load(operand, start..start + len, register(slot)) };
+                slots[slot] = register(slot);
+            }
+        }
+        for (slot, link) in (operands.len()..).zip(links) {
+            let direct = slot == last && dtype == DType::F32;
+            let target =
+                if direct { out.cast::<f32>().wrapping_add(start) } else { register(slot) };
+            // SAFETY: a link reads only earlier slots, whose first `len` elements have been written.
+            unsafe {
+                apply(link.function, &link.slots.map(|slot| slots[slot as usize]), target, len)
+            };
+            slots[slot] = target;
+        }
+        if dtype != DType::F32 {
+            // SAFETY: the last register holds `len` results, and the caller vouches for `out`.
+            unsafe { store(slots[last], out.add(start * dtype.size()), dtype, len) };
+        }
+        start += len;
+    }
+}
+
+vectorized!(unsafe fn load(operand: &Operand, range: Range<usize>, to: *mut f32) = load_with);
+
+#[inline(always)]
+unsafe fn load_with<V: Simd>(operand: &Operand, range: Range<usize>, to: *mut f32) {
+    let step = operand.axis.step;
+    for (position, offset, len) in operand.axis.runs(range) {
+        let (from, to) =
+            (operand.start.at(offset * operand.dtype.size() as isize), to.wrapping_add(position));
+        macro_rules! convert {
+            ($type:ty) => {{
+                let from = from.cast::<$type>();
+                match step {
+                    0 => {
+                        let value = V::splat(*from as f32);
+                        for i in steps::<V>(len) {
+                            value.store_up_to(to.add(i), len - i);
+                        }
+                    }
+                    1 => {
+                        for i in 0..len {
+                            *to.add(i) = *from.add(i) as f32
+                        }
+                    }
+                    _ => {
+                        for i in 0..len {
+                            *to.add(i) = *from.offset(i as isize * step) as f32
+                        }
+                    }
+                }
+            }};
+        }
+        // SAFETY: the run has `len` elements of the operand's dtype, and `to` has room for them.
+        unsafe {
+            match operand.dtype {
+                DType::F32 if step == 1 => {
+                    for i in steps::<V>(len) {
+                        V::load_up_to(from.cast::<f32>().add(i), len - i)
+                            .store_up_to(to.add(i), len - i);
+                    }
+                }
+                DType::F32 => convert!(f32),
+                DType::Bool | DType::U8 => convert!(u8),
+                DType::I8 => convert!(i8),
+                DType::I32 => convert!(i32),
+                DType::I64 => convert!(i64),
+                dtype => unreachable!("a chain does not load {dtype}"),
+            }
+        }
+    }
+}
+
+vectorized!(unsafe fn store(from: *const f32, to: *mut u8, dtype: DType, len: usize) = store_with);
+
+#[inline(always)]
+#[expect(clippy::extra_unused_type_parameters, reason = "the compiler vectorises it")]
+unsafe fn store_with<V: Simd>(from: *const f32, to: *mut u8, dtype: DType, len: usize) {
+    // SAFETY: the caller vouches for `len` elements on each side. The bounds turn NaN into a
+    // number, so the unchecked conversion, which unlike `as` vectorises, is in range.
+    unsafe {
+        match dtype {
+            DType::Bool | DType::U8 | DType::I8 => {
+                for i in 0..len {
+                    let value = *from.add(i);
+                    let bounded = if value > -128.0 { value } else { -128.0 };
+                    *to.add(i) = if bounded < 255.0 { bounded } else { 255.0 }
+                        .to_int_unchecked::<i32>() as u8;
+                }
+            }
+            DType::I32 => (0..len).for_each(|i| *to.cast::<i32>().add(i) = *from.add(i) as i32),
+            DType::I64 => (0..len).for_each(|i| *to.cast::<i64>().add(i) = *from.add(i) as i64),
+            _ => unreachable!("a chain does not store {dtype}"),
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! The register-blocked kernel: up to six rows of A times one panel of B.
+//!
+//! A is read where it lies, through a table of row offsets and a list of segments along the depth.
+//! That is what makes a convolution a product without copying patches.
+
+use super::Finish;
+use crate::simd::{self, Isa, Simd, prefetch};
+
+pub const TILE_ROWS: usize = 6;
+
+/// One panel of B over one block of the depth, and where its products go.
+pub struct Panel<'a> {
+    pub a: *const f32,
+    pub a_step: isize,
+    /// The offset in each row of A, and the length, of each stretch of the depth. None is empty.
+    pub segments: &'a [(isize, usize)],
+    /// Each row holds `columns` rounded up to whole vectors.
+    pub b: *const f32,
+    pub b_step: usize,
+    pub columns: usize,
+    pub c: *mut f32,
+    /// Whether to add to C, instead of replacing it.
+    pub accumulate: bool,
+    pub finish: Finish,
+    /// The elements are pairs of `i16`, and C is `i32`.
+    pub integer: bool,
+    /// The panel that comes next, to be fetched meanwhile, or null.
+    pub next: *const f32,
+}
+
+/// The address to prefetch next, and the bytes that it moves on for each step of the depth.
+type Ahead = (*const u8, usize);
+type Kernel = unsafe fn(&Panel, &[isize], &[isize], &mut Ahead);
+
+/// The kernels of one instruction set.
+pub struct Kernels {
+    pub lanes: usize,
+    /// The columns of a whole panel.
+    pub width: usize,
+    /// The longest block of the depth.
+    pub depth: usize,
+    /// By the number of vectors, then of rows, each less one.
+    float: &'static [[Kernel; TILE_ROWS]],
+    integer: &'static [[Kernel; TILE_ROWS]],
+}
+
+macro_rules! kernels {
+    ($float:ty, $integer:ty, depth $depth:literal, vectors [$($vectors:literal),+] $(, $features:literal, $more:literal)?) => {{
+        $(#[target_feature(enable = $features)])?
+        unsafe fn float<const M: usize, const N: usize>(panel: &Panel, a: &[isize], c: &[isize], ahead: &mut Ahead) {
+            // SAFETY: the caller's promises are passed on.
+            unsafe { tiles::<$float, M, N, false>(panel, a, c, ahead) }
+        }
+        $(#[target_feature(enable = $features, enable = $more)])?
+        unsafe fn integer<const M: usize, const N: usize>(panel: &Panel, a: &[isize], c: &[isize], ahead: &mut Ahead) {
+            // SAFETY: the caller's promises are passed on.
+            unsafe { tiles::<$integer, M, N, true>(panel, a, c, ahead) }
+        }
+        const KERNELS: Kernels = Kernels {
+            lanes: <$float>::LANES,
+            width: <$float>::LANES * [$($vectors),+].len(),
+            depth: $depth,
+            float: &[$(kernels!(@ float $vectors)),+],
+            integer: &[$(kernels!(@ integer $vectors)),+],
+        };
+        &KERNELS
+    }};
+    (@ $kernel:ident $n:literal) => {
+        [$kernel::<1, $n>, $kernel::<2, $n>, $kernel::<3, $n>, $kernel::<4, $n>, $kernel::<5, $n>, $kernel::<6, $n>]
+    };
+}
+
+impl Kernels {
+    #[inline]
+    pub fn get() -> &'static Self {
+        #[cfg(target_arch = "aarch64")]
+        use simd::neon::Neon;
+        use simd::portable::Portable;
+        #[cfg(target_arch = "x86_64")]
+        use simd::x86::{Avx2, Avx512, Avx512Vnni};
+        match simd::isa() {
+            Isa::Portable => kernels!(Portable, Portable, depth 384, vectors [1, 2]),
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon => kernels!(Neon, Neon, depth 384, vectors [1, 2, 3, 4]),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 => kernels!(Avx2, Avx2, depth 384, vectors [1, 2], "avx2", "fma"),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 if is_x86_feature_detected!("avx512vnni") => {
+                kernels!(Avx512, Avx512Vnni, depth 384, vectors [1, 2, 3, 4], "avx512f,avx512dq,avx512vl", "avx512vnni")
+            }
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 => {
+                kernels!(Avx512, Avx512, depth 384, vectors [1, 2, 3, 4], "avx512f,avx512dq,avx512vl", "avx512bw")
+            }
+        }
+    }
+
+    /// The elements in a row of a packed panel of `columns`.
+    #[inline]
+    pub fn padded(&self, columns: usize) -> usize {
+        (columns + self.lanes - 1) & !(self.lanes - 1)
+    }
+
+    /// Multiplies the rows of A at `a_rows` by the panel, into the rows of C at `c_rows`.
+    ///
+    /// # Safety
+    /// Every element that `panel` and the offsets describe must be valid, and no other thread may
+    /// touch those of C. `panel.columns` is from 1 to `self.width`.
+    #[inline]
+    pub unsafe fn sweep(&self, panel: &Panel, a_rows: &[isize], c_rows: &[isize]) {
+        let (rows, width) = (a_rows.len(), self.padded(panel.columns));
+        let table = if panel.integer { self.integer } else { self.float };
+        let kernels = &table[(width >> self.lanes.trailing_zeros()) - 1];
+        let mut ahead = match panel.next.is_null() {
+            true => (panel.b.cast(), 0),
+            false => (panel.next.cast(), (4 * width).div_ceil(rows.div_ceil(TILE_ROWS)).min(64)),
+        };
+        // A tile of one or two rows has too few sums to hide their latency, so the end is shared out.
+        let tail = match rows % TILE_ROWS {
+            tail @ (1 | 2) if rows > TILE_ROWS => [4, tail + 2],
+            tail => [tail, 0],
+        };
+        let mut start = 0;
+        for count in [rows - tail[0] - tail[1], tail[0], tail[1]] {
+            if count > 0 {
+                let range = start..start + count;
+                // SAFETY: the caller vouches for the memory, and `get` for the instruction set.
+                unsafe {
+                    kernels[count.min(TILE_ROWS) - 1](
+                        panel,
+                        &a_rows[range.clone()],
+                        &c_rows[range],
+                        &mut ahead,
+                    )
+                };
+                start += count;
+            }
+        }
+    }
+}
+
+/// Runs tiles of `M` rows and `N` vectors.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "the indices name registers")]
+unsafe fn tiles<V: Simd, const M: usize, const N: usize, const INTEGER: bool>(
+    panel: &Panel,
+    a_rows: &[isize],
+    c_rows: &[isize],
+    ahead: &mut Ahead,
+) {
+    let (a_step, b_step) = (panel.a_step, panel.b_step);
+    let (mut next, next_step) = *ahead;
+    for (a_rows, c_rows) in a_rows.as_chunks::<M>().0.iter().zip(c_rows.as_chunks::<M>().0) {
+        let mut sums = [[V::zero(); N]; M];
+        let mut a = [panel.a; M];
+        for i in 0..M {
+            // Opaque, or LLVM adds each row's offset to a shared base at every step.
+            a[i] = std::hint::black_box(panel.a.wrapping_offset(a_rows[i]));
+        }
+        let mut b = panel.b;
+        for &(mut offset, len) in panel.segments {
+            let end = b.wrapping_add(len * b_step);
+            loop {
+                let mut row = [V::zero(); N];
+                for j in 0..N {
+                    // SAFETY: each row of the panel has `N` vectors.
+                    row[j] = unsafe { V::load(b.add(j * V::LANES)) };
+                }
+                for i in 0..M {
+                    // SAFETY: `offset` is within a segment of this row.
+                    let x = V::splat(unsafe { *a[i].wrapping_offset(offset) });
+                    for j in 0..N {
+                        sums[i][j] = if INTEGER {
+                            sums[i][j].add_pair_products(x, row[j])
+                        } else {
+                            x.mul_add(row[j], sums[i][j])
+                        };
+                    }
+                }
+                prefetch(next);
+                (next, offset, b) =
+                    (next.wrapping_add(next_step), offset + a_step, b.wrapping_add(b_step));
+                if b == end {
+                    break;
+                }
+            }
+        }
+        // SAFETY: the caller vouches for `columns` elements in each of these rows of C.
+        unsafe { store::<V, M, N, INTEGER>(panel, sums, c_rows) };
+    }
+    ahead.0 = next;
+}
+
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "the indices name registers")]
+unsafe fn store<V: Simd, const M: usize, const N: usize, const INTEGER: bool>(
+    panel: &Panel,
+    mut sums: [[V; N]; M],
+    c_rows: &[isize; M],
+) {
+    let last = panel.columns - (N - 1) * V::LANES;
+    macro_rules! each {
+        (|$sum:ident, $row:ident, $column:ident, $count:ident| $body:expr) => {
+            for i in 0..M {
+                for j in 0..N {
+                    let ($sum, $row, $column) = (&mut sums[i][j], c_rows[i], j * V::LANES);
+                    let $count = if j + 1 < N { V::LANES } else { last };
+                    $body
+                }
+            }
+        };
+    }
+    let (c, Finish { bias, residual, clamp }) = (panel.c, panel.finish);
+    // SAFETY: C, and the bias and the residual if they are not null, have `columns` elements here.
+    unsafe {
+        if panel.accumulate {
+            each!(|sum, row, column, count| {
+                let held = V::load_up_to(c.offset(row).add(column), count);
+                *sum = if INTEGER { sum.add_ints(held) } else { *sum + held };
+            });
+        }
+        if !INTEGER && !bias.is_null() {
+            each!(|sum, _row, column, count| *sum = *sum + V::load_up_to(bias.add(column), count));
+        }
+        if !INTEGER && !residual.is_null() {
+            each!(|sum, row, column, count| *sum =
+                *sum + V::load_up_to(residual.offset(row).add(column), count));
+        }
+        if !INTEGER && let Some((low, high)) = clamp {
+            each!(|sum, _row, _column, _count| *sum = V::splat(high).min(V::splat(low).max(*sum)));
+        }
+        each!(|sum, row, column, count| sum.store_up_to(c.offset(row).add(column), count));
+    }
+}

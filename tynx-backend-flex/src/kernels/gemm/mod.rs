@@ -1,0 +1,269 @@
+//! Float32 matrix products whose rows, columns and depth may each span several strided axes.
+//!
+//! Linear layers, convolutions and their gradients are all such products.
+
+mod block;
+pub mod micro;
+mod pack;
+
+use std::ops::Range;
+use std::ptr;
+
+use tynx_burn::Result;
+
+pub use block::{Right, Target, multiply};
+use micro::{Kernels, TILE_ROWS};
+
+use super::elementwise::Function;
+use crate::axis::Axis;
+use crate::memory::{Block, out_of_memory};
+use crate::simd::Simd;
+use crate::threads::{self, SyncPtr, parallel, parallel_ranges};
+
+/// The most rows and columns of a task, so that its block of A stays in L2.
+const TASK_ROWS: usize = 264;
+const TASK_COLUMNS: usize = 1024;
+/// The least multiply-adds worth a second thread.
+const PARALLEL_WORK: usize = 600_000;
+/// B is packed ahead, for all tasks, only up to this many elements.
+const SHARED_PACK_LIMIT: usize = 4 << 20;
+
+#[derive(Clone, Copy)]
+pub struct Matrix<'a> {
+    pub start: *const f32,
+    pub rows: &'a Axis,
+    pub columns: &'a Axis,
+}
+
+impl Matrix<'_> {
+    pub fn transposed(self) -> Self {
+        Self { start: self.start, rows: self.columns, columns: self.rows }
+    }
+}
+
+/// What is done to each sum before it is stored.
+#[derive(Clone, Copy)]
+pub struct Finish {
+    /// One for each column, or null.
+    pub bias: *const f32,
+    /// Laid out as the result, or null.
+    pub residual: *const f32,
+    pub clamp: Option<(f32, f32)>,
+}
+
+// SAFETY: the pointers are only read through.
+unsafe impl Sync for Finish {}
+
+impl Finish {
+    pub const NONE: Self = Self { bias: ptr::null(), residual: ptr::null(), clamp: None };
+
+    /// The finish of the part of the result that starts at the row offset `row`, and at `column`.
+    #[inline(always)]
+    pub fn moved(self, row: isize, column: usize) -> Self {
+        let moved = |start: *const f32, by: isize| {
+            if start.is_null() { start } else { start.wrapping_offset(by) }
+        };
+        let (bias, residual) =
+            (moved(self.bias, column as isize), moved(self.residual, row + column as isize));
+        Self { bias, residual, ..self }
+    }
+
+    /// Finishes the sums of `count` columns from `column`, in the row at the offset `row`.
+    ///
+    /// # Safety
+    /// Those elements of the bias and of the residual must be readable, unless they are null.
+    #[inline(always)]
+    pub unsafe fn apply<V: Simd>(&self, mut sum: V, row: isize, column: usize, count: usize) -> V {
+        // SAFETY: the caller vouches for both.
+        unsafe {
+            if !self.bias.is_null() {
+                sum = sum + V::load_up_to(self.bias.add(column), count);
+            }
+            if !self.residual.is_null() {
+                sum = sum + V::load_up_to(self.residual.offset(row).add(column), count);
+            }
+        }
+        match self.clamp {
+            Some((low, high)) => V::splat(high).min(V::splat(low).max(sum)),
+            None => sum,
+        }
+    }
+}
+
+/// A batch of matrices.
+pub struct Stack {
+    pub start: SyncPtr<f32>,
+    pub batch: Axis,
+    pub rows: Axis,
+    pub columns: Axis,
+}
+
+impl Stack {
+    #[inline]
+    pub fn matrix(&self, index: usize) -> Matrix<'_> {
+        Matrix {
+            start: self.start.at(self.batch.offset(index)),
+            rows: &self.rows,
+            columns: &self.columns,
+        }
+    }
+
+    /// The elements of one matrix once packed.
+    pub fn packed_len(&self) -> usize {
+        self.rows.len().saturating_mul(Kernels::get().padded(self.columns.len()))
+    }
+
+    /// Packs each matrix as the second operand of a product.
+    ///
+    /// # Safety
+    /// Every element that the axes describe must be readable.
+    pub unsafe fn pack(&self) -> Result<Block> {
+        let (width, len) = (Kernels::get().width, self.packed_len());
+        let (depth, columns) = (self.rows.len(), self.columns.len());
+        let block = Block::floats(
+            len.checked_mul(self.batch.len()).ok_or_else(|| out_of_memory(usize::MAX))?,
+        )?;
+        let (to, panels) = (SyncPtr(block.ptr::<f32>()), columns.div_ceil(width));
+        parallel_ranges(self.batch.len() * panels, 2 * depth * width, |tasks| {
+            for (index, column) in tasks.map(|task| (task / panels, task % panels * width)) {
+                let to = to.at((index * len + column * depth) as isize);
+                // SAFETY: the caller vouches for the source, and each panel has its own part of the block.
+                unsafe {
+                    pack::pack_panel(
+                        self.matrix(index),
+                        0..depth,
+                        column..columns.min(column + width),
+                        to,
+                    )
+                };
+            }
+        });
+        Ok(block)
+    }
+}
+
+/// `c = a b` for each matrix of a batch.
+pub struct Product<'a> {
+    pub a: &'a Stack,
+    pub b: &'a Stack,
+    /// The result of `b.pack()`, if it is at hand.
+    pub packed: Option<&'a Block>,
+    /// The elements of `a` and `packed` are pairs of `i16`, and those of `c` are `i32`.
+    pub integer: bool,
+    /// Its columns are contiguous.
+    pub c: &'a Stack,
+    pub finish: Finish,
+    /// How far the bias moves from one matrix to the next.
+    pub bias_step: usize,
+    pub function: Option<Function>,
+}
+
+impl<'a> Product<'a> {
+    pub fn new(a: &'a Stack, b: &'a Stack, c: &'a Stack) -> Self {
+        Self {
+            a,
+            b,
+            c,
+            packed: None,
+            integer: false,
+            finish: Finish::NONE,
+            bias_step: 0,
+            function: None,
+        }
+    }
+
+    /// # Safety
+    /// Every element that the stacks and the finish describe must be valid. Those of `c` must be
+    /// distinct, and nothing else may touch them.
+    pub unsafe fn run(&self) -> Result<()> {
+        let (batch, rows, columns) = (self.c.batch.len(), self.c.rows.len(), self.c.columns.len());
+        let (depth, width) = (self.a.columns.len(), Kernels::get().width);
+        let packs_right =
+            self.packed.is_none() && !block::reads_right_in_place(self.b.matrix(0), rows);
+        let shared = packs_right
+            && rows > TASK_ROWS
+            && self.b.packed_len().saturating_mul(batch) <= SHARED_PACK_LIMIT;
+        // SAFETY: the caller vouches for `b`.
+        let shared = shared.then(|| unsafe { self.b.pack() }).transpose()?;
+        let packed = self.packed.or(shared.as_ref()).map(|block| SyncPtr(block.ptr::<f32>()));
+
+        let task = |index: usize, rows: Range<usize>, columns: Range<usize>| {
+            let b = match packed.map(|panels| panels.at((index * self.b.packed_len()) as isize)) {
+                Some(panels) if self.integer => Right::Pairs(panels),
+                Some(panels) => Right::Packed(panels),
+                None => Right::Strided(self.b.matrix(index)),
+            };
+            let (offset, bias) = (self.c.batch.offset(index), index * self.bias_step);
+            let finish = self.finish.moved(offset - bias as isize, bias);
+            let c = Target {
+                finish,
+                function: self.function,
+                ..Target::new(self.c.start.at(offset), &self.c.rows)
+            };
+            // SAFETY: the caller vouches for the memory, and the tasks' parts of `c` are disjoint.
+            unsafe { multiply(self.a.matrix(index), b, c, rows, columns) }
+        };
+        // Few rows wait on memory, not on arithmetic.
+        let work = (batch * rows.max(12) * columns.max(width)).saturating_mul(depth + 8);
+        if work < PARALLEL_WORK && rows <= TASK_ROWS {
+            (0..batch).for_each(|index| task(index, 0..rows, 0..columns));
+            return Ok(());
+        }
+        let costs = [
+            !block::reads_left_in_place(&self.a.columns, columns),
+            packs_right && packed.is_none(),
+        ];
+        let (row_blocks, column_blocks) = split(batch, rows, columns, costs);
+        let (tiles, panels) = (rows.div_ceil(TILE_ROWS), columns.div_ceil(width));
+        let part = |block: usize, blocks: usize, units: usize, unit: usize, end: usize| {
+            units * block / blocks * unit..end.min(units * (block + 1) / blocks * unit)
+        };
+        parallel(batch * row_blocks * column_blocks, |index| {
+            let (matrix, block) =
+                (index / (row_blocks * column_blocks), index % (row_blocks * column_blocks));
+            // Each thread starts on tasks that follow on, so that it reads its own part of the larger operand.
+            let (i, j) = match rows > columns {
+                true => (block / column_blocks, block % column_blocks),
+                false => (block % row_blocks, block / row_blocks),
+            };
+            task(
+                matrix,
+                part(i, row_blocks, tiles, TILE_ROWS, rows),
+                part(j, column_blocks, panels, width, columns),
+            );
+        });
+        Ok(())
+    }
+}
+
+/// The blocks of rows and of columns that finish soonest, given which operands each task must pack.
+fn split(
+    batch: usize,
+    rows: usize,
+    columns: usize,
+    [packs_left, packs_right]: [bool; 2],
+) -> (usize, usize) {
+    let (threads, width) = (threads::count(), Kernels::get().width);
+    let (tiles, panels) = (rows.div_ceil(TILE_ROWS), columns.div_ceil(width));
+    // What fetching one element costs, in multiply-adds.
+    let (left, right) = (if packs_left { 24 } else { 8 }, if packs_right { 32 } else { 12 });
+    let options = |least: usize, most: usize| {
+        let multiples = (1..=4).map(move |rounds| (least.div_ceil(threads) + rounds - 1) * threads);
+        (0..8)
+            .map(move |doublings| least << doublings)
+            .chain(multiples)
+            .map(move |blocks| blocks.min(most))
+    };
+    let time = |&(row_blocks, column_blocks): &(usize, usize)| {
+        let (m, n) =
+            (tiles.div_ceil(row_blocks) * TILE_ROWS, panels.div_ceil(column_blocks) * width);
+        let rounds = (batch * row_blocks * column_blocks).div_ceil(threads);
+        // An eighth of a task stands for the wait on whichever thread is late.
+        (8 * rounds + usize::from(threads > 1)) * (m * n + m * left + n * right)
+    };
+    let rows = options(rows.div_ceil(TASK_ROWS), tiles);
+    let both = rows.flat_map(|rows| {
+        options(columns.div_ceil(TASK_COLUMNS), panels).map(move |columns| (rows, columns))
+    });
+    both.min_by_key(time).expect("there are options")
+}

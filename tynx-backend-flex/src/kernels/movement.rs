@@ -1,0 +1,187 @@
+//! Joining, padding and indexing, for every dtype.
+
+use tynx_burn::{Combine, Dims, Error, Result, Scalar, Spec};
+
+use super::copy::{by_size, copy_run};
+use crate::memory::Element;
+use crate::tensor::Tensor;
+use crate::threads::{SyncPtr, parallel_ranges, parallel_rows};
+
+pub fn concat(parts: &[Tensor], axis: usize, spec: &Spec) -> Result<Tensor> {
+    let largest = parts.iter().max_by_key(|part| part.shape()[axis]).expect("there is an operand");
+    let mut result = Tensor::empty_in(spec, largest.order().into_iter())?;
+    let mut starts = Dims::from_elem(0, spec.rank());
+    for part in parts {
+        result.assign(&starts, None, part);
+        starts[axis] += part.shape()[axis];
+    }
+    Ok(result)
+}
+
+pub fn slice_assign(
+    x: Tensor,
+    update: &Tensor,
+    starts: &[usize],
+    steps: &[usize],
+) -> Result<Tensor> {
+    let order = if x.strides.contains(&0) { update.order() } else { x.order() };
+    let mut result = x.into_writable(&order)?;
+    result.assign(starts, Some(steps), update);
+    Ok(result)
+}
+
+/// Writes `x` into `result`, `before` from its start, and `value` around it.
+pub fn pad_into(result: &mut Tensor, x: &Tensor, before: &[usize], value: Scalar) -> Result<()> {
+    let mut border = result.spec.clone();
+    let mut starts = Dims::from_elem(0, x.rank());
+    for axis in result.order() {
+        let end = before[axis] + x.shape()[axis];
+        for (start, size) in [(0, before[axis]), (end, result.shape()[axis] - end)] {
+            (starts[axis], border.shape[axis]) = (start, size);
+            if size > 0 {
+                result.assign(&starts, None, &Tensor::full(&border, value)?);
+            }
+        }
+        (starts[axis], border.shape[axis]) = (before[axis], x.shape()[axis]);
+    }
+    result.assign(before, None, x);
+    Ok(())
+}
+
+pub fn pad(x: &Tensor, before: &[usize], value: Scalar, spec: &Spec) -> Result<Tensor> {
+    let mut result = Tensor::empty_in(spec, x.order().into_iter())?;
+    pad_into(&mut result, x, before, value)?;
+    Ok(result)
+}
+
+/// Contiguous indices, each below `size`.
+pub fn checked_indices(indices: Tensor, size: usize) -> Result<Tensor> {
+    let indices = indices.contiguous()?;
+    match indices.memory::<i64>().iter().find(|&&index| index as u64 >= size as u64) {
+        Some(&index) => Err(Error::index(index, size)),
+        None => Ok(indices),
+    }
+}
+
+pub fn take(x: &Tensor, indices: Tensor, axis: usize, spec: &Spec) -> Result<Tensor> {
+    fn run<T: Element>(x: &Tensor, indices: &[i64], axis: usize, result: &mut Tensor) {
+        let (outer, inner, from) =
+            (x.axis(0..axis), x.axis(axis + 1..x.rank()), SyncPtr(x.ptr::<T>()));
+        let (width, stride) = (inner.len(), x.strides[axis]);
+        parallel_rows(result.memory_mut::<T>(), width, 2, |first, rows| {
+            let (mut plane, mut position) = (first / indices.len(), first % indices.len());
+            for row in rows.chunks_exact_mut(width) {
+                let start = outer.offset(plane) + indices[position] as isize * stride;
+                for (at, offset, len) in inner.runs(0..width) {
+                    // SAFETY: the index was checked, and the run lies in one row of each tensor.
+                    unsafe {
+                        copy_run(
+                            from.at(start + offset),
+                            inner.step,
+                            row[at..].as_mut_ptr(),
+                            1,
+                            len,
+                        )
+                    };
+                }
+                (plane, position) = if position + 1 == indices.len() {
+                    (plane + 1, 0)
+                } else {
+                    (plane, position + 1)
+                };
+            }
+        });
+    }
+    let indices = checked_indices(indices, x.shape()[axis])?;
+    let mut result = Tensor::empty(spec)?;
+    by_size!(spec.dtype, run(x, indices.memory(), axis, &mut result));
+    Ok(result)
+}
+
+pub fn gather(x: &Tensor, indices: Tensor, axis: usize, spec: &Spec) -> Result<Tensor> {
+    fn run<T: Element>(x: &Tensor, indices: &Tensor, axis: usize, result: &mut Tensor) {
+        let stride = |i: usize| if i == axis { 0 } else { x.strides[i] };
+        let others = crate::axis::Axis::new((0..x.rank()).map(|i| (indices.shape()[i], stride(i))));
+        let (from, indices, stride) =
+            (SyncPtr(x.ptr::<T>()), indices.memory::<i64>(), x.strides[axis]);
+        parallel_rows(result.memory_mut::<T>(), 1, 4, |first, out| {
+            for (at, offset, len) in others.runs(first..first + out.len()) {
+                for (i, (out, &index)) in
+                    out[at..at + len].iter_mut().zip(&indices[first + at..]).enumerate()
+                {
+                    // SAFETY: the index was checked, and the other axes are as long in `x`.
+                    *out = unsafe {
+                        *from.at(offset + i as isize * others.step + index as isize * stride)
+                    };
+                }
+            }
+        });
+    }
+    let indices = checked_indices(indices, x.shape()[axis])?;
+    let mut result = Tensor::empty(spec)?;
+    by_size!(spec.dtype, run(x, &indices, axis, &mut result));
+    Ok(result)
+}
+
+/// `x` in contiguous memory that may be written, and its sizes along `axis` and after it.
+fn target(x: Tensor, axis: usize) -> Result<(Tensor, usize, usize)> {
+    let (size, inner) = (x.shape()[axis], x.shape()[axis + 1..].iter().product());
+    let order: Dims = (0..x.rank()).collect();
+    Ok((x.into_writable(&order)?, size, inner))
+}
+
+/// Float32 `scatter` by `set` or `add`.
+pub fn scatter(
+    x: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    axis: usize,
+    combine: Combine,
+) -> Result<Tensor> {
+    let (indices, updates) = (checked_indices(indices, x.shape()[axis])?, updates.contiguous()?);
+    let (mut result, size, inner) = target(x, axis)?;
+    let count = indices.shape()[axis] * inner;
+    parallel_rows(
+        result.memory_mut::<f32>(),
+        size * inner,
+        1 + 4 * count / (size * inner),
+        |first, planes| {
+            for (plane, out) in (first..).zip(planes.chunks_exact_mut(size * inner)) {
+                let pairs = indices.memory::<i64>()[plane * count..][..count]
+                    .iter()
+                    .zip(&updates.memory::<f32>()[plane * count..]);
+                for ((&index, &update), column) in pairs.zip((0..inner).cycle()) {
+                    let slot = &mut out[index as usize * inner + column];
+                    *slot = if combine == Combine::Add { *slot + update } else { update };
+                }
+            }
+        },
+    );
+    Ok(result)
+}
+
+/// Float32 only. Tasks own columns, so each sum is made in the order of the indices.
+pub fn index_add(x: Tensor, indices: Tensor, updates: Tensor, axis: usize) -> Result<Tensor> {
+    const COLUMNS: usize = 128;
+    let (indices, updates) = (checked_indices(indices, x.shape()[axis])?, updates.contiguous()?);
+    let (mut result, size, inner) = target(x, axis)?;
+    let (indices, updates) = (indices.memory::<i64>(), updates.memory::<f32>());
+    let (planes, strips) = (result.spec.count() / (size * inner), inner.div_ceil(COLUMNS));
+    let out = SyncPtr(result.memory_mut::<f32>().as_mut_ptr());
+    parallel_ranges(planes * strips, indices.len() * inner.min(COLUMNS), |tasks| {
+        for (plane, column) in tasks.map(|task| (task / strips, task % strips * COLUMNS)) {
+            for (i, &index) in indices.iter().enumerate() {
+                // SAFETY: the index was checked, and no other task has these columns of this plane.
+                let sums = unsafe {
+                    out.slice(
+                        (plane * size + index as usize) * inner + column,
+                        COLUMNS.min(inner - column),
+                    )
+                };
+                let update = &updates[(plane * indices.len() + i) * inner + column..];
+                sums.iter_mut().zip(update).for_each(|(sum, update)| *sum += update);
+            }
+        }
+    });
+    Ok(result)
+}

@@ -1,0 +1,163 @@
+//! Float32 reductions.
+//!
+//! Long axes are reduced in fixed chunks, and then the chunks' results in turn. That keeps sums
+//! accurate, and the same for any number of threads.
+
+use tynx_burn::{Dims, Reduce, Result, Spec};
+
+use crate::simd::{Simd, steps, vectorized};
+use crate::tensor::Tensor;
+use crate::threads::parallel_rows;
+
+/// The chunk along an axis that is contiguous, and along one that is not.
+const RUN_CHUNK: usize = 2048;
+const ROW_CHUNK: usize = 64;
+
+pub fn reduce(kind: Reduce, x: Tensor, axes: &[usize], spec: &Spec) -> Result<Tensor> {
+    let order = x.order();
+    let mut x = x.dense_in(&order)?;
+    // Each pass takes the innermost group of reduced axes that lie side by side in memory.
+    let pending = |x: &Tensor, axis: &usize| axes.contains(axis) && x.shape()[*axis] > 1;
+    while let Some(last) = order.iter().rposition(|axis| pending(&x, axis)) {
+        let kept =
+            order[..last].iter().rposition(|axis| !axes.contains(axis) && x.shape()[*axis] > 1);
+        let group = &order[kept.map_or(0, |kept| kept + 1)..=last];
+        let count = |axes: &[usize]| axes.iter().map(|&axis| x.shape()[axis]).product::<usize>();
+        let (size, inner) = (count(group), count(&order[last + 1..]));
+        let chunk = if inner == 1 { RUN_CHUNK } else { ROW_CHUNK };
+        let chunks = size.div_ceil(chunk);
+
+        let mut partial = x.spec.clone();
+        group.iter().for_each(|&axis| partial.shape[axis] = 1);
+        partial.shape[order[last]] = chunks;
+        let mut result = Tensor::empty_in(&partial, order.iter().copied())?;
+        let pass = Pass { kind, source: x.memory(), size, inner, chunk, chunks };
+        parallel_rows(result.memory_mut(), 1, size.min(chunk), |first, out| {
+            reduce_chunks(&pass, first, out)
+        });
+        x = result;
+    }
+    x.reshape(&spec.shape)
+}
+
+/// Reduces `[outer, size, inner]` to `[outer, chunks, inner]`.
+struct Pass<'a> {
+    kind: Reduce,
+    source: &'a [f32],
+    size: usize,
+    inner: usize,
+    chunk: usize,
+    chunks: usize,
+}
+
+vectorized!(fn reduce_chunks(pass: &Pass, first: usize, out: &mut [f32]) = reduce_chunks_with);
+
+#[inline(always)]
+fn reduce_chunks_with<V: Simd>(pass: &Pass, first: usize, out: &mut [f32]) {
+    match pass.kind {
+        Reduce::Sum => fold_chunks::<V>(
+            pass,
+            first,
+            out,
+            0.0,
+            #[inline(always)]
+            |a, b| a + b,
+        ),
+        Reduce::Prod => fold_chunks::<V>(
+            pass,
+            first,
+            out,
+            1.0,
+            #[inline(always)]
+            |a, b| a * b,
+        ),
+        Reduce::Max => fold_chunks::<V>(
+            pass,
+            first,
+            out,
+            f32::NEG_INFINITY,
+            #[inline(always)]
+            |a, b| a.maximum(b),
+        ),
+        Reduce::Min => fold_chunks::<V>(
+            pass,
+            first,
+            out,
+            f32::INFINITY,
+            #[inline(always)]
+            |a, b| a.minimum(b),
+        ),
+    }
+}
+
+#[inline(always)]
+fn fold_chunks<V: Simd>(
+    pass: &Pass,
+    first: usize,
+    mut out: &mut [f32],
+    identity: f32,
+    combine: impl Fn(V, V) -> V + Copy,
+) {
+    let &Pass { source, size, inner, chunk, chunks, .. } = pass;
+    let identity = V::splat(identity);
+    let (mut plane, mut part, mut column) =
+        (first / inner / chunks, first / inner % chunks, first % inner);
+    while !out.is_empty() {
+        let rows = &source[(plane * size + part * chunk) * inner..]
+            [..chunk.min(size - part * chunk) * inner];
+        let (now, later) = out.split_at_mut((inner - column).min(out.len()));
+        if inner == 1 {
+            let mut sums = [identity; 4];
+            let mut wide = rows.chunks_exact(4 * V::LANES);
+            for four in &mut wide {
+                for (i, sum) in sums.iter_mut().enumerate() {
+                    *sum = combine(*sum, V::read(&four[i * V::LANES..]));
+                }
+            }
+            let mut sum = combine(combine(sums[0], sums[1]), combine(sums[2], sums[3]));
+            for rest in wide.remainder().chunks(V::LANES) {
+                sum = combine(sum, V::read_or(rest, identity));
+            }
+            now[0] = sum.fold(combine).lanes()[0];
+        } else {
+            now.copy_from_slice(&rows[column..][..now.len()]);
+            for row in rows.chunks_exact(inner).skip(1) {
+                let row = &row[column..][..now.len()];
+                for i in steps::<V>(now.len()) {
+                    combine(V::read(&now[i..]), V::read(&row[i..])).write(&mut now[i..]);
+                }
+            }
+        }
+        (plane, part) = if part + 1 == chunks { (plane + 1, 0) } else { (plane, part + 1) };
+        (out, column) = (later, 0);
+    }
+}
+
+/// The order of axes in which `axis` is innermost.
+pub fn with_last(rank: usize, axis: usize) -> Dims {
+    (0..rank).filter(|&other| other != axis).chain([axis]).collect()
+}
+
+/// `argmax`, or `argmin` if `sign` is -1.
+pub fn first_extreme(x: Tensor, axis: usize, sign: f32, spec: &Spec) -> Result<Tensor> {
+    let (size, order) = (x.shape()[axis], with_last(x.rank(), axis));
+    let x = x.dense_in(&order)?;
+    let mut result = Tensor::empty(spec)?;
+    parallel_rows(result.memory_mut::<i64>(), 1, 4 * size, |first, out| {
+        for (position, row) in
+            out.iter_mut().zip(x.memory::<f32>()[first * size..].chunks_exact(size))
+        {
+            let mut best = (0, f32::NEG_INFINITY);
+            for (i, value) in row.iter().map(|value| value * sign).enumerate() {
+                if value > best.1 || value.is_nan() {
+                    best = (i, value);
+                    if value.is_nan() {
+                        break;
+                    }
+                }
+            }
+            *position = best.0 as i64;
+        }
+    });
+    Ok(result)
+}

@@ -1,0 +1,190 @@
+//! A best-fit heap over large regions.
+//!
+//! The system allocator hands big blocks back to the OS, so each replay would fault its pages in
+//! again. Here freed blocks merge with their neighbours and serve requests of any size, so memory
+//! stays bounded even when shapes never repeat.
+
+use std::alloc::{self, Layout};
+use std::cell::UnsafeCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+const ALIGN: usize = 64;
+const REGION_BYTES: usize = 64 << 20;
+/// A region that has been wholly free for this long goes back to the OS.
+const IDLE_LIMIT: Duration = Duration::from_secs(3);
+/// How many releases pass between looks at the clock.
+const SWEEP_INTERVAL: usize = 64;
+
+struct Region {
+    allocation: usize,
+    layout: Layout,
+    /// The aligned part. It stops short of the allocation's end, so blocks of two regions never merge.
+    start: usize,
+    bytes: usize,
+    idle_since: Option<Instant>,
+}
+
+struct Heap {
+    regions: Vec<Region>,
+    free_by_address: BTreeMap<usize, usize>,
+    free_by_size: BTreeSet<(usize, usize)>,
+    releases: usize,
+}
+
+/// A spin lock, because a `Mutex` cannot be held across `fork` and released in both processes.
+struct Locked {
+    held: AtomicBool,
+    heap: UnsafeCell<Heap>,
+}
+
+// SAFETY: `heap` is reached only in `with_heap`, while `held` is set.
+unsafe impl Sync for Locked {}
+
+static HEAP: Locked = Locked {
+    held: AtomicBool::new(false),
+    heap: UnsafeCell::new(Heap {
+        regions: Vec::new(),
+        free_by_address: BTreeMap::new(),
+        free_by_size: BTreeSet::new(),
+        releases: 0,
+    }),
+};
+
+extern "C" fn lock() {
+    crate::threads::wait_until(|| !HEAP.held.swap(true, Ordering::Acquire));
+}
+
+extern "C" fn unlock() {
+    HEAP.held.store(false, Ordering::Release);
+}
+
+fn with_heap<T>(work: impl FnOnce(&mut Heap) -> T) -> T {
+    lock();
+    // SAFETY: the lock is held.
+    let result = work(unsafe { &mut *HEAP.heap.get() });
+    unlock();
+    result
+}
+
+/// Makes `fork` wait until no thread is inside the heap. Call it once.
+pub fn prepare_for_fork() {
+    #[cfg(unix)]
+    // SAFETY: the handlers only set and clear a flag.
+    unsafe {
+        libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock));
+    }
+}
+
+pub fn allocate(bytes: usize) -> Option<NonNull<u8>> {
+    let bytes = bytes.checked_next_multiple_of(ALIGN)?;
+    NonNull::new(ptr::with_exposed_provenance_mut(with_heap(|heap| heap.allocate(bytes))?))
+}
+
+pub fn release(start: NonNull<u8>, bytes: usize) {
+    with_heap(|heap| heap.release(start.addr().get(), bytes.next_multiple_of(ALIGN)));
+}
+
+impl Region {
+    fn new(bytes: usize) -> Option<Self> {
+        // With so small an alignment this is `calloc`, whose fresh pages cost nothing until used.
+        let layout = Layout::from_size_align(bytes.checked_add(2 * ALIGN)?, 8).ok()?;
+        // SAFETY: the size is not zero.
+        let allocation =
+            NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?.as_ptr().expose_provenance();
+        let start = allocation.next_multiple_of(ALIGN);
+        #[cfg(target_os = "linux")]
+        {
+            // Huge pages spare the TLB. The start is left out, so that a small program stays small.
+            const HUGE_PAGE: usize = 2 << 20;
+            let first = (start + HUGE_PAGE).next_multiple_of(HUGE_PAGE);
+            let length = (start + bytes).saturating_sub(first) / HUGE_PAGE * HUGE_PAGE;
+            // SAFETY: the range lies in this allocation, and the advice changes no contents.
+            unsafe {
+                libc::madvise(ptr::with_exposed_provenance_mut(first), length, libc::MADV_HUGEPAGE)
+            };
+        }
+        Some(Self { allocation, layout, start, bytes, idle_since: None })
+    }
+}
+
+impl Heap {
+    fn insert(&mut self, start: usize, bytes: usize) {
+        self.free_by_address.insert(start, bytes);
+        self.free_by_size.insert((bytes, start));
+    }
+
+    fn remove(&mut self, start: usize, bytes: usize) {
+        self.free_by_address.remove(&start);
+        self.free_by_size.remove(&(bytes, start));
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Option<usize> {
+        let (size, start) = match self.free_by_size.range((bytes, 0)..).next() {
+            Some(&(size, start)) => {
+                self.remove(start, size);
+                if size >= REGION_BYTES {
+                    self.set_idle(start, size, || None);
+                }
+                (size, start)
+            }
+            None => {
+                // Whatever is idle is too small.
+                self.return_regions(Duration::ZERO);
+                let region = Region::new(bytes.max(REGION_BYTES)).or_else(|| Region::new(bytes))?;
+                let found = (region.bytes, region.start);
+                self.regions.push(region);
+                found
+            }
+        };
+        if size > bytes {
+            self.insert(start + bytes, size - bytes);
+        }
+        Some(start)
+    }
+
+    fn release(&mut self, mut start: usize, mut bytes: usize) {
+        if let Some(&after) = self.free_by_address.get(&(start + bytes)) {
+            self.remove(start + bytes, after);
+            bytes += after;
+        }
+        if let Some((&before, &size)) = self.free_by_address.range(..start).next_back()
+            && before + size == start
+        {
+            self.remove(before, size);
+            (start, bytes) = (before, bytes + size);
+        }
+        self.insert(start, bytes);
+        if bytes >= REGION_BYTES {
+            self.set_idle(start, bytes, || Some(Instant::now()));
+        }
+        self.releases += 1;
+        if self.releases.is_multiple_of(SWEEP_INTERVAL) {
+            self.return_regions(IDLE_LIMIT);
+        }
+    }
+
+    /// Notes the state of the region that is exactly this block, if there is one.
+    fn set_idle(&mut self, start: usize, bytes: usize, since: impl Fn() -> Option<Instant>) {
+        if let Some(region) =
+            self.regions.iter_mut().find(|region| (region.start, region.bytes) == (start, bytes))
+        {
+            region.idle_since = since();
+        }
+    }
+
+    fn return_regions(&mut self, idle_for: Duration) {
+        let expired =
+            |region: &Region| region.idle_since.is_some_and(|since| since.elapsed() >= idle_for);
+        while let Some(index) = self.regions.iter().position(expired) {
+            let region = self.regions.swap_remove(index);
+            self.remove(region.start, region.bytes);
+            // SAFETY: `Region::new` allocated it with this layout, and no block of it is in use.
+            unsafe {
+                alloc::dealloc(ptr::with_exposed_provenance_mut(region.allocation), region.layout)
+            };
+        }
+    }
+}

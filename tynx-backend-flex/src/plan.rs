@@ -1,0 +1,271 @@
+//! The graph compiler: which nodes run as one kernel.
+
+use smallvec::SmallVec;
+use tynx_burn::{Binary, DType, Graph, Kernel, Node, Op, Step, Unary, Values};
+
+use crate::kernels::elementwise::{Function, Link, MAX_SLOTS, is_held};
+use crate::tensor::Tensor;
+
+pub enum Fused {
+    /// Elementwise functions in one loop.
+    Chain(Vec<Link>),
+    /// A product or a convolution. Its two operands are followed by the bias and the residual.
+    Layer(Layer),
+    /// Several `adam_update`s, with their operands and results in turn.
+    Adam,
+}
+
+pub struct Layer {
+    pub op: Op,
+    pub bias: bool,
+    pub residual: bool,
+    pub clamp: Option<(f32, f32)>,
+    pub function: Option<Function>,
+}
+
+/// Who reads a value.
+#[derive(Clone, Default)]
+struct Readers {
+    nodes: SmallVec<[usize; 2]>,
+    is_output: bool,
+}
+
+struct Planner<'a> {
+    graph: &'a Graph<Tensor>,
+    readers: Vec<Readers>,
+    producers: Vec<Option<usize>>,
+    /// The values that are one known float32.
+    scalars: Vec<Option<f32>>,
+    /// The nodes that belong to a step.
+    taken: Vec<bool>,
+    /// Each step stands where the last of its nodes did, when all its operands exist.
+    steps: Vec<Option<Step<Fused>>>,
+}
+
+pub fn plan(graph: &Graph<Tensor>) -> Vec<Step<Fused>> {
+    let mut planner = Planner::new(graph);
+    planner.fuse_updates();
+    (0..graph.nodes.len()).for_each(|index| planner.fuse_layer(index));
+    (0..graph.nodes.len()).rev().for_each(|index| planner.fuse_chain(index));
+    let steps = planner.steps.into_iter().zip(planner.taken).zip(&graph.nodes);
+    steps
+        .filter_map(
+            |((step, taken), node)| if taken { step } else { Some(Step::of(node, &graph.values)) },
+        )
+        .collect()
+}
+
+impl<'a> Planner<'a> {
+    fn new(graph: &'a Graph<Tensor>) -> Self {
+        let (values, nodes) = (graph.values.len(), graph.nodes.len());
+        let (mut readers, mut producers, mut scalars) =
+            (vec![Readers::default(); values], vec![None; values], vec![None; values]);
+        for (index, node) in graph.nodes.iter().enumerate() {
+            node.inputs.iter().for_each(|&value| readers[value].nodes.push(index));
+            node.outputs.iter().for_each(|&value| producers[value] = Some(index));
+            if let Op::Full { value, dtype: DType::F32, .. } = node.op {
+                scalars[node.outputs[0]] = Some(value.to_f64() as f32);
+            }
+        }
+        graph.outputs.iter().for_each(|&value| readers[value].is_output = true);
+        for (value, constant) in
+            graph.constants.iter().filter(|(_, x)| x.dtype() == DType::F32 && x.spec.count() == 1)
+        {
+            scalars[*value] = Some(constant.memory()[0]);
+        }
+        Self {
+            graph,
+            readers,
+            producers,
+            scalars,
+            taken: vec![false; nodes],
+            steps: (0..nodes).map(|_| None).collect(),
+        }
+    }
+
+    /// Kernels take only tensors with elements.
+    fn is_free(&self, index: usize) -> bool {
+        let node = &self.graph.nodes[index];
+        !self.taken[index]
+            && node
+                .inputs
+                .iter()
+                .chain(&node.outputs)
+                .all(|&value| self.graph.values[value].count() > 0)
+    }
+
+    /// Makes one step of `members`, which are in order.
+    fn emit(&mut self, members: &[usize], kernel: Fused, inputs: Values, outputs: Values) {
+        let nodes = || members.iter().map(|&index| &self.graph.nodes[index]);
+        let mut names: Vec<_> = nodes().map(|node| node.op.name()).collect();
+        names.dedup();
+        let step = Step {
+            kernel: Kernel::Fused(kernel),
+            inputs,
+            outputs,
+            name: names.join("+").into(),
+            label: nodes()
+                .map(|node| &node.label)
+                .find(|label| !label.is_empty())
+                .cloned()
+                .unwrap_or_default(),
+            flops: nodes().map(|node| node.flops(&self.graph.values)).sum(),
+        };
+        self.steps[members[members.len() - 1]] = Some(step);
+        members.iter().for_each(|&index| self.taken[index] = true);
+    }
+
+    /// Joins the updates whose results only leave the graph. As its last step they may overwrite
+    /// donated inputs.
+    fn fuse_updates(&mut self) {
+        let nodes = &self.graph.nodes;
+        let is_final =
+            |node: &Node| node.outputs.iter().all(|&value| self.readers[value].nodes.is_empty());
+        let joins = |&index: &usize| {
+            nodes[index].op == Op::AdamUpdate && self.is_free(index) && is_final(&nodes[index])
+        };
+        let members: Vec<usize> = (0..nodes.len()).filter(joins).collect();
+        if !members.is_empty() {
+            let all = |values: fn(&Node) -> &Values| {
+                members.iter().flat_map(|&index| values(&nodes[index])).copied().collect()
+            };
+            self.emit(&members, Fused::Adam, all(|node| &node.inputs), all(|node| &node.outputs));
+        }
+    }
+
+    /// The one node that reads `value`, if nothing else does and it keeps the value's spec.
+    fn sole_reader(&self, value: usize) -> Option<usize> {
+        let Readers { nodes, is_output: false } = &self.readers[value] else { return None };
+        let &[index] = &nodes[..] else { return None };
+        let keeps =
+            self.graph.values[self.graph.nodes[index].outputs[0]] == self.graph.values[value];
+        (keeps && self.is_free(index)).then_some(index)
+    }
+
+    fn fuse_layer(&mut self, first: usize) {
+        let Graph { nodes, values, .. } = self.graph;
+        let (node, mut result) = (&nodes[first], nodes[first].outputs[0]);
+        let spec = &values[result];
+        let channel_axis = match node.op {
+            Op::Matmul => spec.rank() - 1,
+            Op::Conv { .. } | Op::ConvInputGrad { .. } => 1,
+            _ => return,
+        };
+        if spec.dtype != DType::F32 || !self.is_free(first) {
+            return;
+        }
+        let is_per_channel = |shape: &[usize]| {
+            let own = (channel_axis + shape.len()).checked_sub(spec.rank());
+            own.is_some_and(|axis| {
+                shape[axis] == spec.shape[channel_axis]
+                    && shape.iter().product::<usize>() == shape[axis]
+            })
+        };
+        let mut layer = Layer {
+            op: node.op.clone(),
+            bias: node.inputs.len() == 3,
+            residual: false,
+            clamp: None,
+            function: None,
+        };
+        let (mut members, mut inputs) = (vec![first], node.inputs.clone());
+        while let Some(index) = self.sole_reader(result).filter(|_| layer.function.is_none()) {
+            let reader = &nodes[index];
+            let other = reader.inputs.iter().copied().find(|&value| value != result);
+            let bound = other.and_then(|value| self.scalars[value]).filter(|bound| !bound.is_nan());
+            let (low, high) = layer.clamp.unwrap_or((f32::NEG_INFINITY, f32::INFINITY));
+            let adds = layer.clamp.is_none() && !layer.residual;
+            match (&reader.op, other, bound) {
+                (Op::Binary(Binary::Add), Some(other), _)
+                    if adds && !layer.bias && is_per_channel(&values[other].shape) =>
+                {
+                    layer.bias = true;
+                    inputs.push(other);
+                }
+                (Op::Binary(Binary::Add), Some(other), _) if adds && values[other] == *spec => {
+                    layer.residual = true;
+                    inputs.push(other);
+                }
+                (Op::Unary(Unary::Relu), ..) if layer.clamp.is_none() => {
+                    layer.clamp = Some((0.0, high))
+                }
+                (Op::Binary(Binary::Maximum), _, Some(bound)) => {
+                    layer.clamp = Some((low.max(bound), high.max(bound)))
+                }
+                (Op::Binary(Binary::Minimum), _, Some(bound)) => {
+                    layer.clamp = Some((low, high.min(bound)))
+                }
+                (Op::Unary(_) | Op::Gelu(_), ..) if node.op == Op::Matmul => {
+                    layer.function = Function::of(&reader.op, DType::F32)
+                }
+                _ => break,
+            }
+            members.push(index);
+            result = reader.outputs[0];
+        }
+        if members.len() > 1 {
+            self.emit(&members, Fused::Layer(layer), inputs, Values::from_slice(&[result]));
+        }
+    }
+
+    fn function(&self, index: usize) -> Option<Function> {
+        let node = &self.graph.nodes[index];
+        Function::of(&node.op, self.graph.values[*node.inputs.last()?].dtype)
+            .filter(|_| self.is_free(index))
+    }
+
+    /// Grows a chain backward from `root`, over the nodes that nothing outside it reads.
+    fn fuse_chain(&mut self, root: usize) {
+        let Graph { nodes, values, .. } = self.graph;
+        if self.function(root).is_none() {
+            return;
+        }
+        let operands = |members: &[usize]| {
+            let mut operands = Values::new();
+            for &value in members.iter().flat_map(|&index| &nodes[index].inputs) {
+                if !operands.contains(&value)
+                    && self.producers[value].is_none_or(|index| !members.contains(&index))
+                {
+                    operands.push(value);
+                }
+            }
+            operands
+        };
+        let mut members = vec![root];
+        loop {
+            let inputs = operands(&members);
+            let joins = |&value: &usize| {
+                let (index, readers, spec) =
+                    (self.producers[value]?, &self.readers[value], &values[value]);
+                let inside = !readers.is_output
+                    && readers.nodes.iter().all(|reader| members.contains(reader));
+                let alike =
+                    is_held(spec.dtype) && spec.shape == values[nodes[root].outputs[0]].shape;
+                let room = members.len() + inputs.len() + nodes[index].inputs.len() <= MAX_SLOTS;
+                (inside && alike && room && self.function(index).is_some()).then_some(index)
+            };
+            let Some(index) = inputs.iter().find_map(joins) else { break };
+            members.insert(members.partition_point(|&member| member < index), index);
+        }
+        let inputs = operands(&members);
+        let slots: Vec<usize> = inputs
+            .iter()
+            .copied()
+            .chain(members.iter().map(|&index| nodes[index].outputs[0]))
+            .collect();
+        let link = |&index: &usize| {
+            let slot = |position| {
+                slots
+                    .iter()
+                    .position(|slot| Some(slot) == nodes[index].inputs.get(position))
+                    .unwrap_or(0) as u8
+            };
+            Link {
+                function: self.function(index).expect("only functions join a chain"),
+                slots: [0, 1, 2].map(slot),
+            }
+        };
+        let links = members.iter().map(link).collect();
+        self.emit(&members, Fused::Chain(links), inputs, nodes[root].outputs.clone());
+    }
+}
