@@ -30,3 +30,7 @@ def located(error: Exception, where: str) -> Exception:
                 continue
             return relocated
     return RuntimeError(message)
+
+
+class ConversionError(ValueError):
+    """A target language, or another opset, cannot express the model exactly."""

@@ -26,6 +26,7 @@ from tynx_onnx._interface import ValueInfo, unknown_name
 from tynx_onnx._program import Program, plan
 from tynx_onnx._steps import Weights
 from tynx_onnx._training import layers, modes, saving
+from tynx_onnx._training.adapters import ModelHost
 from tynx_onnx._training.choice import choose
 from tynx_onnx._training.flow import Flow
 from tynx_onnx._training.names import select
@@ -324,6 +325,9 @@ class Model(layers.Layer):
         else:
             self._substitutes[key] = compute
         self._revise()
+
+    def _lora_host(self) -> ModelHost:
+        return ModelHost(self)
 
     # Storing
 

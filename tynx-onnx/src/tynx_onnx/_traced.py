@@ -20,11 +20,13 @@ from tynx._capture.evaluation import evaluate
 from tynx._capture.patterns import fuse_patterns
 from tynx._capture.program import Op, Program, Value, used_values
 from tynx._capture.staged import Staged
+from tynx._devices import Device
 from tynx._dim import evaluate as evaluate_size
 from tynx._dim import same, substitute
 from tynx._engine.state import current, state_lock
 from tynx._engine.tensor import Tensor, root_cell, wrap
 from tynx.nn import Module
+from tynx_onnx._model import Model
 
 Sizes = dict[str, int]
 """A value for each symbol."""
@@ -84,6 +86,9 @@ class Traced:
     examples: list[Tensor]
     function: Callable[..., Any]
     """The traced code, as a function of the flat inputs."""
+    device: Device
+    guards: Mapping[str, Any]
+    """What the trace assumed of the symbols."""
 
     @property
     def is_random(self) -> bool:
@@ -110,13 +115,19 @@ class Traced:
             resized.append(tynx.from_numpy(np.asarray(array)).to(example.device, example.dtype))
         return resized
 
-    def expected(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+    def other_sizes(self, symbol: str) -> list[Sizes]:
+        """Sizes to try, in which this symbol is not as in the examples."""
+        return _other_sizes(self.example_sizes, symbol)
+
+    def expected(self, inputs: Sequence[Tensor], must_work: bool = False) -> list[Tensor] | None:
         """What the code itself returns, or None if it does not accept these inputs."""
         results: list[Tensor] = []
         try:
             with tynx.no_grad():
                 trees.flatten(self.function(*inputs), results)
         except Exception:
+            if must_work:
+                raise
             return None
         return results
 
@@ -174,7 +185,7 @@ def trace(
     # With no inputs given as fixed, batch norm stays a layer of its own.
     fuse_patterns(Builder(), capture.device, capture.results, ())
     program = Program(capture.program.inputs, capture.results)
-    steps = _steps(program, {shadow.value for shadow in capture.slots})
+    steps = steps_of(program, {shadow.value for shadow in capture.slots})
     read = {*capture.results, *(value for step in steps for value in step.inputs)}
     weights: dict[Value, Weight] = {}
     with state_lock:
@@ -183,9 +194,8 @@ def trace(
                 name, trains = names.get(shadow.root, (f"tensor_{len(weights)}", False))
                 weights[shadow.value] = Weight(name, shadow.origin.detach().clone(), trains)
     inputs = program.inputs[: len(examples)]
-    traced = Traced(
-        inputs, list(capture.results), capture.tree, weights, steps, symbols, examples, function
-    )
+    parts = inputs, list(capture.results), capture.tree, weights, steps, symbols, examples
+    traced = Traced(*parts, function, capture.device, capture.scope.guards)
     tracer.check_branches(capture, program, traced)
     return traced
 
@@ -212,6 +222,8 @@ def _tensor_names(module: object) -> dict[Any, tuple[str, bool]]:
         return {}
     named: list[tuple[str, Any]] = [*owner.named_parameters(), *owner.named_buffers()]
     for path, child in owner.named_modules():
+        constants = child._imported.values if isinstance(child, Model) else {}
+        named += [(f"{path}.{key}".lstrip("."), value) for key, value in constants.items()]
         named += [(f"{path}.{key}".lstrip("."), value) for key, value in vars(child).items()]
     return {
         root_cell(tensor): (name, isinstance(tensor, tynx.nn.Parameter))
@@ -225,12 +237,12 @@ def _refuse_writes(capture: Capture, names: Mapping[Any, tuple[str, bool]]) -> N
         is_random_state = shadow.value.dtype == "uint32" and shadow.value.shape == (3,)
         if shadow.root in names or not is_random_state:
             what = repr(names[shadow.root][0]) if shadow.root in names else "a tensor from outside"
-            raise ValueError(
+            raise tynx.CaptureError(
                 f"expected a forward that changes no state, but it writes to {what}; pass state in "
                 "as an argument and return the new one"
             )
     if capture.host_inputs or capture.grad_writes:
-        raise ValueError("expected a forward pass, got a function that also trains")
+        raise tynx.CaptureError("expected a forward pass, got a function that also trains")
 
 
 class _LocatedGuards(dict[str, Any]):
@@ -296,8 +308,7 @@ class _Tracer:
     def _pinned(self, capture: Capture) -> DynamicAxisError | None:
         hints = capture.scope.hints
         for symbol, size in hints.items():
-            others = (size + 1, size + 2, 2 * size, 3 * size, size - 1, size // 2)
-            trials = [t for n in others if n not in (0, size) for t in _varied(hints, symbol, n)]
+            trials = _other_sizes(hints, symbol)
             if not any(not _broken(capture, trial) for trial in trials):
                 guard = _broken(capture, trials[1])[0]
                 return DynamicAxisError(
@@ -355,6 +366,13 @@ def _varied(sizes: Sizes, symbol: str, size: int) -> Iterator[Sizes]:
     yield {s: max(n + size - sizes[symbol], 1) for s, n in sizes.items()}
 
 
+def _other_sizes(sizes: Sizes, symbol: str) -> list[Sizes]:
+    size = sizes[symbol]
+    others = (size + 1, size + 2, 2 * size, 3 * size, size - 1, size // 2)
+    trials = [t for n in others if n > 0 for t in _varied(sizes, symbol, n) if t[symbol] != size]
+    return [trial for index, trial in enumerate(trials) if trial not in trials[:index]]
+
+
 def _broken(capture: Capture, sizes: Sizes) -> list[str]:
     def holds(guard: str) -> bool:
         try:
@@ -396,7 +414,7 @@ def _fingerprint(capture: Capture) -> list[Any]:
     return [*ops, keys(program.outputs)]
 
 
-def _steps(program: Program, weights: set[Value]) -> list[Step]:
+def steps_of(program: Program, weights: set[Value]) -> list[Step]:
     uses = used_values(program.ops, program.outputs)
     steps, needed = [], set(program.outputs)
     for op in reversed(program.ops):

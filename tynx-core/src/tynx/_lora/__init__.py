@@ -1,0 +1,1 @@
+"""Low-rank adapters. `tynx.lora` is the public face."""
