@@ -15,15 +15,14 @@ from google.protobuf.message import DecodeError, EncodeError
 from numpy.typing import NDArray
 from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
+from tynx import _files
 from tynx_onnx import _dtypes
 from tynx_onnx._errors import InvalidModelError, located
-from tynx_onnx._file import diagnose, external, wire
+from tynx_onnx._file import external, wire
 from tynx_onnx._file.protos import is_detached, set_payload
 from tynx_onnx._limits import MAX_NESTING, MAX_RANK, MAX_SPARSE_BYTES
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
-
-_HEAD = 256
 
 
 class ModelFile:
@@ -110,7 +109,7 @@ class ModelFile:
                 problem = "imports no opset: it is truncated or incomplete"
             else:
                 return proto
-        if kind := diagnose.looks_like(data[:_HEAD]):
+        if kind := _files.looks_like(data[: _files.HEAD_BYTES], "export it with torch.onnx.export"):
             problem = f"looks like {kind}"
         raise InvalidModelError(f"expected an ONNX model, but {self.label} {problem}")
 
