@@ -84,7 +84,9 @@ def mobilenet_v2() -> nn.Module:
     from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
 
     torch.manual_seed(0)
-    model = Logits(MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=1000)))
+    config = MobileNetV2Config()
+    config.num_labels = 1000
+    model = Logits(MobileNetV2ForImageClassification(config))
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = 1.0

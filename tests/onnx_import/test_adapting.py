@@ -53,7 +53,7 @@ def test_captured_steps_give_the_losses_of_eager_ones(tmp_path):
 
 
 def test_inside_another_module():
-    outer = nn.Sequential(tynx.load(mlp(), "auto", outputs=["hidden"]), nn.Linear(16, 3))
+    outer = nn.Sequential(tynx.load(mlp(), trainable="auto", outputs=["hidden"]), nn.Linear(16, 3))
     assert list(outer.state_dict()) == ["0.body.weight", "0.body.bias", "1.weight", "1.bias"]
     before = outer[0].body.weight.detach().numpy().copy()
     training_step(outer)(*batch_of(6, 4))
@@ -64,7 +64,7 @@ def test_inside_another_module():
 def test_copies_are_whole_and_independent(duplicate, tmp_path):
     path, feed = tmp_path / "model.onnx", {"x": normal(2, 4)}
     onnx.save(mlp(width=2048), path)
-    original = tynx.load(path, ["fc"]).freeze("fc.bias")
+    original = tynx.load(path, trainable=["fc"]).freeze("fc.bias")
     expected = original(feed).detach().numpy()
     path.unlink()
     twin = duplicate(original)
@@ -78,7 +78,7 @@ def test_copies_are_whole_and_independent(duplicate, tmp_path):
 
 
 def test_moves_between_backends():
-    loaded, x = tynx.load(mlp(), ["fc"]), normal(2, 4)
+    loaded, x = tynx.load(mlp(), trainable=["fc"]), normal(2, 4)
     expected = loaded(x).detach().numpy()
     nn.Sequential(loaded).to("numpy")
     result = loaded(tynx.Tensor(x, device="numpy"))
@@ -90,7 +90,7 @@ def test_moves_between_backends():
 
 
 def test_assigned_parameters_are_used_or_refused():
-    loaded, x = tynx.load(mlp(), "auto"), tynx.Tensor(normal(2, 4))
+    loaded, x = tynx.load(mlp(), trainable="auto"), tynx.Tensor(normal(2, 4))
     compiled = tynx.compile(loaded, fullgraph=True)
     hidden = tynx.Session(mlp(), outputs="hidden")(x)
     compiled(x)
@@ -103,7 +103,7 @@ def test_assigned_parameters_are_used_or_refused():
 
 
 def test_frozen_parts_cost_no_backward_work():
-    loaded = tynx.load(mlp(), "auto", outputs=["y", "hidden"]).freeze("body.*")
+    loaded = tynx.load(mlp(), trainable="auto", outputs=["y", "hidden"]).freeze("body.*")
     results = loaded(normal(2, 4))
     assert not results["hidden"].requires_grad
     results["y"].sum().backward()
@@ -118,7 +118,7 @@ def test_an_inner_output_prunes_the_rest(tmp_path):
     proto.graph.node.append(node("Mystery", "y extra", "z"))
     proto.graph.input.append(onnx.helper.make_tensor_value_info("extra", TensorProto.FLOAT, [1]))
     proto.graph.output[0].name = "z"
-    loaded = tynx.load(proto, "auto", outputs=["hidden"])
+    loaded = tynx.load(proto, trainable="auto", outputs=["hidden"])
     assert (loaded.inputs, len(list(loaded.parameters()))) == (["x"], 2)
     x = normal(2, 4)
     hidden = assert_saves_as_it_runs(loaded, {"x": x}, tmp_path)
@@ -162,7 +162,7 @@ def test_replacing_the_head(kind, tmp_path):
     proto = model(
         [node("Conv", "x stem", "f"), *nodes], {"x": ["n", 3, 1, 1]}, {"y": ["n", 3]}, weights
     )
-    loaded = tynx.load(proto, "auto")
+    loaded = tynx.load(proto, trainable="auto")
     stem = loaded.stem
     loaded.replace_head(7).require_trainable()
     assert loaded.stem is stem
@@ -176,7 +176,7 @@ def test_replacing_the_head(kind, tmp_path):
 
 def test_a_head_that_cannot_be_found_leaves_the_model_as_it_was():
     nodes = [node("MatMul", "x w", "a"), node("Mul", "a a", "y", name="square")]
-    loaded = tynx.load(model(nodes, {"x": [1, 2]}, "y", {"w": normal(2, 2)}), "auto")
+    loaded = tynx.load(model(nodes, {"x": [1, 2]}, "y", {"w": normal(2, 2)}), trainable="auto")
     with pytest.raises(ValueError, match=r"found node 'square' \(Mul\)"):
         loaded.replace_head(5)
     assert_same(loaded(normal(1, 2)), (normal(1, 2) @ normal(2, 2)) ** 2)
@@ -190,7 +190,7 @@ def test_batch_norm_learns_in_train_mode_only(exported_training, compiled, tmp_p
     norm.attribute.append(onnx.helper.make_attribute("training_mode", int(exported_training)))
     g, b, mean, variance = normal(3), normal(3, seed=1), normal(3, seed=2), 1 + normal(3) ** 2
     weights = {"g": g, "b": b, "mean": mean, "variance": variance}
-    loaded = tynx.load(model([norm], {"x": ["n", 3]}, {"y": ["n", 3]}, weights), "auto")
+    loaded = tynx.load(model([norm], {"x": ["n", 3]}, {"y": ["n", 3]}, weights), trainable="auto")
     run = tynx.compile(loaded, fullgraph=True) if compiled else loaded
     for seed in range(3):
         x = normal(5, 3, seed=seed)
@@ -211,7 +211,7 @@ def test_dropout_drops_in_train_mode_only(opset):
         node("Dropout", "x ratio", "y") if opset > 11 else node("Dropout", "x", "y", ratio=0.25)
     )
     proto = model([dropout], {"x": [4000]}, "y", {"ratio": np.float32(0.25)}, opset=opset)
-    loaded, x = tynx.load(proto, "auto"), np.full(4000, 3, np.float32)
+    loaded, x = tynx.load(proto, trainable="auto"), np.full(4000, 3, np.float32)
     assert_same(loaded(x), x)
     first, second = (loaded.train()(x).numpy() for _ in range(2))
     assert np.unique(first).tolist() == pytest.approx([0, 4])
@@ -239,9 +239,9 @@ def test_a_fixed_batch_becomes_dynamic(tmp_path):
     weights |= {"merged": ints(3, 1, 16), "flat": ints(1, -1)}
     proto, x = model(nodes, {"x": [1, 3, 2, 2]}, {"y": [1, 5]}, weights), normal(5, 3, 2, 2)
     with pytest.raises(ValueError, match='batch="dynamic"'):
-        tynx.load(proto, "auto")(x)
+        tynx.load(proto, trainable="auto")(x)
     expected = np.concatenate([ort_run(proto, {"x": row[None]})[0] for row in x])
-    loaded = tynx.load(proto, "auto", batch="dynamic")
+    loaded = tynx.load(proto, trainable="auto", batch="dynamic")
     assert_same(assert_saves_as_it_runs(loaded, {"x": x}, tmp_path), expected)
     assert_same(tynx.load(proto, batch="dynamic")(x), expected)
     step = tynx.compile(training_step(loaded), fullgraph=True)
@@ -262,7 +262,7 @@ def test_a_node_that_prevents_batching_is_named(culprit):
     weights = {"w": normal(3, 3), "zero": ints(0)}
     proto = model([node("MatMul", "x w", "a"), culprit], {"x": [1, 3]}, "y", weights)
     with pytest.raises(ValueError, match="prevented by node 'culprit'"):
-        tynx.load(proto, "auto", batch="dynamic")
+        tynx.load(proto, trainable="auto", batch="dynamic")
 
 
 def test_float16_files_train_with_float32_master_weights(tmp_path):
@@ -270,7 +270,7 @@ def test_float16_files_train_with_float32_master_weights(tmp_path):
     proto = model(
         [node("Mul", "x w", "y")], {"x": half}, {"y": half}, {"w": np.ones(3, np.float16)}
     )
-    loaded, x = tynx.load(proto, "auto"), np.ones((1, 3), np.float16)
+    loaded, x = tynx.load(proto, trainable="auto"), np.ones((1, 3), np.float16)
     assert loaded.w.dtype == "float32"
     optimizer = tynx.optim.SGD(loaded.parameters(), lr=1e-4)
     # Each step is under half of float16's spacing at 1, so float16 weights would never move.
@@ -285,7 +285,7 @@ def test_float16_files_train_with_float32_master_weights(tmp_path):
 
 
 def test_a_weight_can_be_substituted_by_a_computed_one(tmp_path):
-    loaded, x = tynx.load(mlp(), "auto").freeze(), normal(2, 4)
+    loaded, x = tynx.load(mlp(), trainable="auto").freeze(), normal(2, 4)
     before = loaded(x).numpy()
     loaded.shift = nn.Parameter(tynx.ones(3))
     loaded._substitute("fc.bias", lambda bias: bias + loaded.shift)
@@ -307,7 +307,9 @@ def test_serving_while_training_never_sees_half_a_step(compiled, segments):
         )
         second = node("Loop", ["once", "", "x"], "b", body=body)
     weights = {"u": normal(3), "v": normal(3), "once": np.int64(1)}
-    loaded = tynx.load(model([node("Mul", "x u", "a"), second], {"x": [3]}, "a b", weights), "auto")
+    loaded = tynx.load(
+        model([node("Mul", "x u", "a"), second], {"x": [3]}, "a b", weights), trainable="auto"
+    )
     x, optimizer = tynx.ones(3), tynx.optim.Adam(loaded.parameters(), lr=0.1)
 
     def step():

@@ -30,7 +30,7 @@ def pytorch_archive():
         (b"\n<!DOCTYPE html><html><body>404</body></html>", "HTML page"),
         (pytorch_archive(), "PyTorch archive"),
         (b'\x10\0\0\0\0\0\0\0{"__metadata__"}', "safetensors"),
-        (b"\xff" * 64, "corrupt"),
+        (b"\xff\x00" * 32, "corrupt"),
         (b"\x08\x08", "has no graph"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -105,7 +105,9 @@ def test_made_up_names_become_readable():
         node("MatMul", "c 12", "y"),
     ]
     weights = {name: normal(2, 2) for name in ("onnx::MatMul_7", "val_3", "12")}
-    loaded = tynx.load(model(nodes, {"x": [1, 2]}, "y", weights | {"out.bias": normal(2)}), "auto")
+    loaded = tynx.load(
+        model(nodes, {"x": [1, 2]}, "y", weights | {"out.bias": normal(2)}), trainable="auto"
+    )
     assert loaded.onnx_names == {
         "blocks.0.query.weight": "onnx::MatMul_7",
         "out.weight": "val_3",
@@ -150,13 +152,13 @@ def test_patterns_override_the_choice(patterns, expected):
 def test_patterns_may_name_a_scalar_but_not_nothing_or_integers():
     nodes = [node("Mul", "x temperature", "a"), node("Reshape", "a shape", "y")]
     proto = model(nodes, {"x": [2]}, "y", {"temperature": np.float32(1), "shape": ints(2, 1)})
-    assert_same(tynx.load(proto, ["temperature"]).temperature, np.array(1, np.float32))
+    assert_same(tynx.load(proto, trainable=["temperature"]).temperature, np.array(1, np.float32))
     with pytest.raises(ValueError, match="no tensor named 'heat'"):
-        tynx.load(proto, ["heat"])
+        tynx.load(proto, trainable=["heat"])
     with pytest.raises(TypeError, match="'shape': expected floats, got int64"):
-        tynx.load(proto, ["shape"])
+        tynx.load(proto, trainable=["shape"])
     with pytest.raises(NotTrainableError, match="has no weights"):
-        tynx.load(proto, "auto").require_trainable()
+        tynx.load(proto, trainable="auto").require_trainable()
 
 
 def with_a_label(op_type="ArgMax", **attributes):

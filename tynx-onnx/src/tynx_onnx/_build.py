@@ -28,7 +28,7 @@ from tynx_onnx._file.read import ModelFile, checked_shape
 from tynx_onnx._graph import Graph, Node, Stored, in_dependency_order
 from tynx_onnx._limits import MAX_NESTING, MAX_NODES
 
-_LISTED_CONSTANTS = {
+_LISTED_CONSTANTS: dict[int, int] = {
     AttributeProto.FLOAT: TensorProto.FLOAT,
     AttributeProto.FLOATS: TensorProto.FLOAT,
     AttributeProto.INT: TensorProto.INT64,

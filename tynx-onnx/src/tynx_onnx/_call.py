@@ -9,6 +9,7 @@ import numpy as np
 
 from tynx import Tensor
 from tynx_onnx import _values
+from tynx_onnx._dtypes import TENSOR_DTYPES
 from tynx_onnx._graph import Node
 from tynx_onnx._registry import Lowering
 from tynx_onnx._signature import REQUIRED, Context
@@ -74,7 +75,7 @@ class Call:
         if self.lowering.moves:
             for value in values:
                 if type(value) is Narrow or (
-                    type(value) is Known and value.dtype not in _values.TENSOR_DTYPES
+                    type(value) is Known and value.dtype not in TENSOR_DTYPES
                 ):
                     move = self._move_strings if value.dtype == "string" else self._move_narrow
                     return move(values, value.dtype, device)

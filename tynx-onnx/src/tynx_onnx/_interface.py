@@ -30,6 +30,7 @@ class ValueInfo:
         self.type = _spelling(kind)
         self._optional = kind.HasField("optional_type")
         kind = kind.optional_type.elem_type if self._optional else kind
+        self._has_shape: bool = kind.tensor_type.HasField("shape")
         self._item: ValueInfo | None = None
         if kind.HasField("sequence_type"):
             self._item = ValueInfo(name, kind.sequence_type.elem_type)
@@ -43,7 +44,6 @@ class ValueInfo:
             else size.dim_param or None
             for size in tensor.shape.dim
         ]
-        self._has_shape = tensor.HasField("shape")
 
     def __repr__(self) -> str:
         return f"ValueInfo(name={self.name!r}, type={self.type!r}, shape={self.shape})"
@@ -95,8 +95,9 @@ class ValueInfo:
                     f"input {self.name!r}: expected a tensor on the model's backend {device}, got "
                     f"one on {given.device}; move it with .to()"
                 )
-            self._check(given.dtype, given.shape)
-            return given
+            tensor: Tensor = given
+            self._check(tensor.dtype, tensor.shape)
+            return tensor
         array = self._as_array(given)
         dtype = _dtypes.array_dtype_name(array.dtype)
         self._check(dtype, array.shape)

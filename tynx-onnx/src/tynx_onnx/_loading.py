@@ -13,8 +13,8 @@ from tynx_onnx._session import Session
 @overload
 def load(
     source: Source,
-    trainable: Literal[False] | None = None,
     *,
+    trainable: Literal[False] | None = None,
     backend: str | None = None,
     simplify: bool = True,
     outputs: str | Iterable[str] | None = None,
@@ -25,8 +25,8 @@ def load(
 @overload
 def load(
     source: Source,
-    trainable: Literal[True] | str | Iterable[str],
     *,
+    trainable: Literal[True] | str | Iterable[str],
     backend: str | None = None,
     simplify: bool = True,
     outputs: str | Iterable[str] | None = None,
@@ -36,8 +36,8 @@ def load(
 
 def load(
     source: Source,
-    trainable: bool | str | Iterable[str] | None = None,
     *,
+    trainable: bool | str | Iterable[str] | None = None,
     backend: str | None = None,
     simplify: bool = True,
     outputs: str | Iterable[str] | None = None,

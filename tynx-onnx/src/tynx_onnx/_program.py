@@ -41,8 +41,10 @@ class Program:
     def on_arrays(self, inputs: Sequence[Value]) -> ArrayFunction | None:
         """The program as a function of arrays like these inputs, if it is one captured call."""
         graph, segment = self.graph, self.only_segment
+        if segment is None:
+            return None
         environment = Environment(self.weights, zip(graph.inputs, inputs, strict=True))
-        return segment and segment.on_arrays(environment, graph.inputs, graph.outputs)
+        return segment.on_arrays(environment, graph.inputs, graph.outputs)
 
     def __call__(self, inputs: Sequence[Value], outer: Environment | None = None) -> list[Value]:
         values = zip(self.graph.inputs, inputs, strict=True)

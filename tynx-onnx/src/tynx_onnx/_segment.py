@@ -12,7 +12,7 @@ import tynx
 from tynx import CaptureError, Tensor
 from tynx._capture.program import Value as TracedValue
 from tynx._capture.staged import Staged
-from tynx._dim import Dim, hint, source
+from tynx._dim import Dim, hint, is_dynamic, source
 from tynx._engine.state import current
 from tynx_onnx._partition import Stretch
 from tynx_onnx._shape_arithmetic import MAX_ELEMENTS
@@ -64,7 +64,7 @@ class Tracing:
             changed = {
                 index: (name, index)
                 for index, size in enumerate(sizes)
-                if type(size) is Dim or (len(first) == len(sizes) and size != first[index])
+                if is_dynamic(size) or (len(first) == len(sizes) and size != first[index])
             }
             self.expect(name, on_host, changed)
         return self._varying.get(key, ())
@@ -163,7 +163,7 @@ class Segment:
             if isinstance(value, Known):
                 layout.append(self._on_host(name, value, tensors, device))
             else:
-                tensor = value if isinstance(value, Tensor) else value.values
+                tensor = value.values if isinstance(value, Narrow) else value
                 varying = tracing.varying(name, False, tensor.shape)
                 layout.append(_OnDevice(varying, None if tensor is value else value.dtype))
                 tensors.append(tensor)
@@ -269,7 +269,7 @@ class Segment:
         if self.reads or not self._is_capturable or not set(outputs) <= set(self.outputs):
             return None
         values = [environment[name] for name in self.needs]
-        if not all(type(value) is Tensor and value.dtype != "bfloat16" for value in values):
+        if not all(isinstance(value, Tensor) and value.dtype != "bfloat16" for value in values):
             return None
         call = self._prepare(environment)
         assert call is not None

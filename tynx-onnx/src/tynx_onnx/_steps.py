@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
+from tynx import Tensor
 from tynx._engine.state import current
 from tynx_onnx import _shape_arithmetic
 from tynx_onnx._call import Call
 from tynx_onnx._errors import located
 from tynx_onnx._graph import Node
+from tynx_onnx._limits import MAX_TENSOR_BYTES
 from tynx_onnx._registry import Lowering
 from tynx_onnx._values import Known, Value, describe
+
+# Operators whose result can be any amount larger than their inputs.
+_GROWING = frozenset({"ConstantOfShape", "Expand", "OneHot", "Range", "Resize", "Tile", "Upsample"})
 
 
 class Weights:
@@ -104,7 +110,18 @@ class OperatorStep(Step):
                     return results
             except (ArithmeticError, LookupError, TypeError, ValueError):
                 pass  # The lowering has the last word on what is an error, and the better message.
-        return self.call(inputs, environment.device)
+        results = self.call(inputs, environment.device)
+        if self.node.op_type in _GROWING and isinstance(results[0], Tensor):
+            _check_size(results[0])
+        return results
+
+
+def _check_size(tensor: Tensor) -> None:
+    # In a trace nothing is allocated yet, and the comparison guards each later size.
+    if math.prod(tensor.shape) * tensor.dtype.itemsize > MAX_TENSOR_BYTES:
+        raise MemoryError(
+            f"its result, {describe(tensor)}, is over the limit of {MAX_TENSOR_BYTES >> 30} GiB"
+        )
 
 
 def _is_small_and_known(value: Value) -> bool:

@@ -115,7 +115,7 @@ def as_stored(value: Value, device: str) -> Tensor | Narrow:
 def as_tensor(value: Value, device: str) -> Tensor:
     """The value as a tensor of its own dtype."""
     stored = as_stored(value, device)
-    if isinstance(stored, Tensor):
+    if not isinstance(stored, Narrow):
         return stored
     if stored.dtype not in TENSOR_DTYPES:
         raise TypeError(f"cannot compute with {stored.dtype}; only cast, dequantise or move it")
@@ -128,7 +128,7 @@ def as_known(value: Value) -> Known:
         return value
     if not isinstance(value, Tensor | Narrow):
         raise TypeError(f"expected a tensor, got {describe(value)}")
-    array = (value if isinstance(value, Tensor) else value.values).detach().numpy()
+    array = (value.values if isinstance(value, Narrow) else value).detach().numpy()
     dtype = str(value.dtype)
     return Known(array.astype(numpy_dtype(dtype), copy=False), dtype)
 

@@ -120,7 +120,7 @@ def _run_batch(
     """Run one node on the batch, and return the repairs that it took."""
     node = step.node
     inputs = [whole[name] for name in node.inputs]
-    options = [[], *(_repairs(step, inputs, axes) if may_repair else ())]
+    options: list[list[_Repair]] = [[], *(_repairs(step, inputs, axes) if may_repair else ())]
     outcomes = []
     problem = "it mixes the samples of a batch, or loses their axis"
     for repairs in options:

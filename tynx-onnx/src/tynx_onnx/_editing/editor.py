@@ -26,7 +26,8 @@ class Editor:
         graphs = [self.graph, *(graph for node in nodes for graph in subgraphs(node))]
         self.taken = {name for node in nodes for name in node.output}
         for graph in graphs:
-            self.taken.update(value.name for value in (*graph.input, *graph.initializer))
+            self.taken.update(value.name for value in graph.input)
+            self.taken.update(tensor.name for tensor in graph.initializer)
 
     def fresh(self, name: str) -> str:
         """A name like this one that the model doesn't use."""

@@ -15,7 +15,8 @@ def select_outputs(model: ModelProto, outputs: str | Iterable[str]) -> None:
     """Keep only what these tensors need. A node's name stands for its first output."""
     editor = Editor(model)
     graph = model.graph
-    tensors = [*editor.producers, *(value.name for value in (*graph.input, *graph.initializer))]
+    tensors = [*editor.producers, *(value.name for value in graph.input)]
+    tensors += [tensor.name for tensor in graph.initializer]
     aliases = {node.name: node.output[0] for node in graph.node if node.name and node.output}
     aliases.update(zip(tensors, tensors, strict=True))
     names = []

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, numpy_helper
 
 _PAYLOAD_FIELDS = (
     "raw_data",
@@ -34,7 +34,7 @@ def is_detached(tensor: TensorProto) -> bool:
 
 def clear_payload(tensor: TensorProto) -> None:
     for field in _PAYLOAD_FIELDS:
-        tensor.ClearField(field)  # type: ignore[arg-type]
+        tensor.ClearField(field)
 
 
 def set_payload(tensor: TensorProto, array: NDArray[Any]) -> None:
@@ -63,7 +63,7 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
     """Every tensor of the graph, its subgraphs and the model's functions."""
     bodies = [model.graph.node, *(function.node for function in model.functions)]
     nodes = [node for body in bodies for node in all_nodes(body)]
-    sparse = []
+    sparse: list[SparseTensorProto] = []
     for graph in (model.graph, *(graph for node in nodes for graph in subgraphs(node))):
         yield from graph.initializer
         sparse += graph.sparse_initializer

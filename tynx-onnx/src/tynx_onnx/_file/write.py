@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import secrets
-import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, numpy_helper
 
+from tynx import _files
 from tynx_onnx import _dtypes
 from tynx_onnx._errors import InvalidModelError
 from tynx_onnx._file.protos import all_tensors, clear_payload, set_payload
@@ -38,40 +37,27 @@ def write_model(
     External data goes to a file with a new name, and renaming the model then switches to it in one
     step. Overwriting the old data in place would leave a moment at which neither model is whole.
     """
-    target = Path(path)
-    if target.is_dir():
-        raise IsADirectoryError(f"expected the name of a file to save to, got the folder {path!r}")
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save {str(target)!r}: its folder does not exist")
+    target = _files.destination(path)
     total = sum(_size(tensor) for tensor, _ in payloads)
     if external_data is False and total > MAX_EMBEDDED_BYTES:
         raise ValueError(f"{total} bytes of weights do not fit one file; allow external data")
     superseded = _own_data_files(target)
-    token = secrets.token_hex(4)
-    data_path = target.with_name(f"{target.name}.{token}.data")
-    staged = target.with_name(f".{target.name}.{token}.tmp")
-    staged_whole = False
+    data_path = target.with_name(f"{target.name}.{os.urandom(4).hex()}.data")
     try:
         if external_data or total > MAX_EMBEDDED_BYTES:
-            with _durably(data_path) as stream:
+            with _files.durably(data_path) as stream:
                 for tensor, read in payloads:
                     _write_external(tensor, read(), stream, data_path.name)
         else:
             for tensor, read in payloads:
                 set_payload(tensor, read())
-        with _durably(staged) as stream:
+        with _files.replacing(target) as stream:
             stream.write(model.SerializeToString())
-        with contextlib.suppress(OSError):
-            staged.chmod(stat.S_IMODE(target.stat().st_mode) | stat.S_IWUSR)
-        staged_whole = True
-        os.replace(staged, target)
     except BaseException:
         # An interrupt may come just after the rename, when the new data is already in use.
-        if not staged_whole or staged.exists():
-            staged.unlink(missing_ok=True)
-            data_path.unlink(missing_ok=True)
+        if data_path.exists() and data_path.name not in _data_files(target):
+            data_path.unlink()
         raise
-    _sync_folder(target.parent)
     for old in superseded:
         with contextlib.suppress(OSError):
             old.unlink()
@@ -97,23 +83,6 @@ def _write_external(tensor: TensorProto, array: NDArray[Any], stream: IO[bytes],
     entries = {"location": name, "offset": offset, "length": stream.tell() - offset}
     for key, value in entries.items():
         tensor.external_data.add(key=key, value=str(value))
-
-
-@contextlib.contextmanager
-def _durably(path: Path) -> Iterator[IO[bytes]]:
-    with path.open("xb") as stream:
-        yield stream
-        stream.flush()
-        os.fsync(stream.fileno())
-
-
-def _sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Windows cannot open a folder.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _own_data_files(target: Path) -> list[Path]:
