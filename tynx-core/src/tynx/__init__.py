@@ -1,5 +1,6 @@
 """tynx: the ONNX runtime that trains."""
 
+import math as _math
 from typing import TYPE_CHECKING, Any
 
 from tynx import _methods, autograd, nn, optim  # noqa: F401  (_methods completes Tensor)
@@ -40,17 +41,31 @@ from tynx._engine.tensor import Tensor
 from tynx._errors import CaptureError, CaptureWarning
 from tynx._functions import *  # noqa: F403
 from tynx._functions import __all__ as _function_names
-from tynx._random import Generator, get_rng_state, initial_seed, manual_seed, set_rng_state
+from tynx._random import Generator, get_rng_state, initial_seed, manual_seed, seed, set_rng_state
 
 if TYPE_CHECKING:
+    from tynx import accelerator as accelerator
+    from tynx import backends as backends
+    from tynx import cuda as cuda
     from tynx import distributions as distributions
+    from tynx import linalg as linalg
+    from tynx import lora as lora
     from tynx import onnx as onnx
     from tynx import profiler as profiler
+    from tynx._saving.checkpoints import load_checkpoint as load_checkpoint
+    from tynx._saving.checkpoints import save_checkpoint as save_checkpoint
+    from tynx._saving.container import CheckpointError as CheckpointError
+    from tynx._saving.dispatch import load as load
+    from tynx._saving.objects import save as save
     from tynx.onnx import Session as Session
-    from tynx.onnx import load as load
     from tynx.onnx import load_onnx as load_onnx
 
 __version__ = "0.3.0"
+
+# PyTorch's other names for dtypes, and the constants that it takes from `math`.
+double, float, half = float64, float32, float16
+long, int, short = int64, int32, int16
+e, inf, nan, pi = _math.e, _math.inf, _math.nan, _math.pi
 
 __all__ = [
     "CaptureError",
@@ -63,29 +78,40 @@ __all__ = [
     "bool",
     "compile",
     "device",
+    "double",
     "dtype",
+    "e",
     "enable_grad",
+    "float",
     "float16",
     "float32",
     "float64",
     "get_default_backend",
     "get_num_threads",
     "get_rng_state",
+    "half",
+    "inf",
     "inference_mode",
     "initial_seed",
+    "int",
     "int8",
     "int16",
     "int32",
     "int64",
     "is_grad_enabled",
+    "long",
     "manual_seed",
+    "nan",
     "nn",
     "no_grad",
     "optim",
+    "pi",
+    "seed",
     "set_default_backend",
     "set_grad_enabled",
     "set_num_threads",
     "set_rng_state",
+    "short",
     "synchronize",
     "uint8",
     "uint16",
@@ -96,11 +122,20 @@ __all__ += _function_names
 
 # Imported on first use, to keep `import tynx` fast: the module that has each, or None for a module.
 _LAZY = {
+    "CheckpointError": "tynx._saving.container",
     "Session": "tynx.onnx",
+    "accelerator": None,
+    "backends": None,
+    "cuda": None,
     "distributions": None,
-    "load": "tynx.onnx",
+    "linalg": None,
+    "load": "tynx._saving.dispatch",
+    "load_checkpoint": "tynx._saving.checkpoints",
     "load_onnx": "tynx.onnx",
+    "lora": None,
     "onnx": None,
+    "save": "tynx._saving.objects",
+    "save_checkpoint": "tynx._saving.checkpoints",
     "profiler": None,
 }
 

@@ -1,6 +1,9 @@
 """Optimizers and learning-rate schedules."""
 
+from tynx.optim import lr_scheduler
 from tynx.optim._adam import Adam, AdamW
 from tynx.optim._optimizer import Optimizer
+from tynx.optim._rmsprop import RMSprop
+from tynx.optim._sgd import SGD
 
-__all__ = ["Adam", "AdamW", "Optimizer"]
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler"]

@@ -1,0 +1,1 @@
+"""Saving and loading tensors, plain containers and checkpoints, as safetensors."""
