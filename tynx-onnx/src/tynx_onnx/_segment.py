@@ -13,6 +13,7 @@ from tynx import CaptureError, Tensor
 from tynx._capture.program import Value as TracedValue
 from tynx._capture.staged import Staged
 from tynx._dim import Dim, hint, is_dynamic, source
+from tynx._engine.composites import recorder
 from tynx._engine.state import current
 from tynx_onnx._partition import Stretch
 from tynx_onnx._shape_arithmetic import MAX_ELEMENTS
@@ -127,6 +128,10 @@ class Segment:
 
     def run(self, environment: Environment) -> None:
         results = None
+        if recorder.calls is not None:  # An export's trace wants the nodes as they are written.
+            inner = Environment(environment)
+            self.block.run(inner)
+            return environment.update({name: inner[name] for name in self.outputs})
         call = self._prepare(environment) if self._is_capturable else None
         if call is not None:
             try:

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from tynx import Tensor
+from tynx._engine.composites import Composite, recorder
+from tynx._engine.dispatch import buffer_of
 from tynx._engine.state import current
 from tynx_onnx import _shape_arithmetic
 from tynx_onnx._call import Call
@@ -13,7 +15,7 @@ from tynx_onnx._errors import located
 from tynx_onnx._graph import Node
 from tynx_onnx._limits import MAX_TENSOR_BYTES
 from tynx_onnx._registry import Lowering
-from tynx_onnx._values import Known, Value, describe
+from tynx_onnx._values import Known, Narrow, Value, describe
 
 # Operators whose result can be any amount larger than their inputs.
 _GROWING = frozenset({"ConstantOfShape", "Expand", "OneHot", "Range", "Resize", "Tile", "Upsample"})
@@ -95,7 +97,7 @@ class OperatorStep(Step):
     def __init__(self, node: Node, lowering: Lowering) -> None:
         super().__init__(node)
         self.call = Call(lowering, node)
-        self.reads, self.eager = self.call.reads, lowering.eager
+        self.reads, self.eager, self._is_by_user = self.call.reads, lowering.eager, lowering.by_user
         rule = (
             None if node.domain or lowering.by_user else _shape_arithmetic.RULES.get(node.op_type)
         )
@@ -113,7 +115,19 @@ class OperatorStep(Step):
         results = self.call(inputs, environment.device)
         if self.node.op_type in _GROWING and isinstance(results[0], Tensor):
             _check_size(results[0])
+        if recorder.calls is not None and not self._is_by_user:
+            given, made = (tuple(map(_traced, each)) for each in (inputs, results))
+            recorder.calls.append(Composite("node", (self.node, given), {}, made))
         return results
+
+
+def _traced(value: Value) -> object:
+    """The value with a trace's own in place of each tensor."""
+    if isinstance(value, Narrow):
+        return Narrow(buffer_of(value.values), value.dtype)
+    if isinstance(value, list):
+        return list(map(_traced, value))
+    return buffer_of(value) if isinstance(value, Tensor) else value
 
 
 def _check_size(tensor: Tensor) -> None:

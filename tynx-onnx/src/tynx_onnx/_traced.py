@@ -23,6 +23,7 @@ from tynx._capture.staged import Staged
 from tynx._devices import Device
 from tynx._dim import evaluate as evaluate_size
 from tynx._dim import same, substitute
+from tynx._engine.composites import Composite, recorder
 from tynx._engine.state import current, state_lock
 from tynx._engine.tensor import Tensor, root_cell, wrap
 from tynx.nn import Module
@@ -89,6 +90,7 @@ class Traced:
     device: Device
     guards: Mapping[str, Any]
     """What the trace assumed of the symbols."""
+    composites: Sequence[Composite]
 
     @property
     def is_random(self) -> bool:
@@ -160,11 +162,15 @@ def trace(
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
     dynamic: Sequence[Mapping[int, str]] = (),
+    composites: bool = False,
 ) -> Traced:
     """Trace `module(*args, **kwargs)` in the mode that it is in.
 
     `dynamic` names the axes that vary, for each tensor among the arguments in turn. The steps hold
     at every size that the module accepts, or this raises a DynamicAxisError.
+
+    `composites` also lists the calls of such functions, and the nodes of imported models. Those
+    models are then traced as they are written, with batch norm apart from its convolution.
     """
     given: list[Tensor] = []
     call = trees.flatten((tuple(args), dict(kwargs or {})), given)
@@ -178,7 +184,7 @@ def trace(
         tree = trees.flatten(module(*positional, **named), results)
         return trees.unflatten(tree, (result.clone() for result in results), tynx.tensor)
 
-    tracer = _Tracer(function, examples, dynamic, symbols)
+    tracer = _Tracer(function, examples, dynamic, symbols, composites)
     capture = tracer.general_capture()
     names = _tensor_names(module)
     _refuse_writes(capture, names)
@@ -195,7 +201,7 @@ def trace(
                 weights[shadow.value] = Weight(name, shadow.origin.detach().clone(), trains)
     inputs = program.inputs[: len(examples)]
     parts = inputs, list(capture.results), capture.tree, weights, steps, symbols, examples
-    traced = Traced(*parts, function, capture.device, capture.scope.guards)
+    traced = Traced(*parts, function, capture.device, capture.scope.guards, tracer.composites)
     tracer.check_branches(capture, program, traced)
     return traced
 
@@ -264,7 +270,11 @@ class _Tracer:
         examples: Sequence[Tensor],
         dynamic: Sequence[Mapping[int, str]],
         symbols: Mapping[str, Axis],
+        composites: bool,
     ) -> None:
+        self.records = composites
+        self.composites: list[Composite] = []
+        """Those of the latest trace."""
         self.function, self.examples, self.symbols = function, examples, symbols
         self.dynamic = [*dynamic, *[{}] * (len(examples) - len(dynamic))]
         self.given = {s: examples[at.input].shape[at.axis] for s, at in symbols.items()}
@@ -280,7 +290,12 @@ class _Tracer:
         def located(*tensors: Tensor) -> Any:
             assert current.trace is not None
             current.trace.scope.guards = _LocatedGuards()
-            return self.function(*tensors)
+            self.composites = []
+            recorder.calls = self.composites if self.records else None
+            try:
+                return self.function(*tensors)
+            finally:
+                recorder.calls = None
 
         pairs = zip(self.shapes(sizes), self.examples, strict=True)
         blanks = [wrap(None, shape, x.dtype, x.device) for shape, x in pairs]
