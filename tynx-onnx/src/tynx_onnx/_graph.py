@@ -11,7 +11,7 @@ from onnx import AttributeProto, NodeProto, SparseTensorProto, TensorProto
 from tynx_onnx._errors import InvalidModelError
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Node:
     op_type: str
     domain: str

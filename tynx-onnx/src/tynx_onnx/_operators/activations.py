@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from tynx import Tensor
+from tynx._ops.pointwise import expm1
 from tynx._primitives import activation
 from tynx._primitives import elementwise as each
 from tynx._primitives.elementwise import keep_where
@@ -87,9 +88,7 @@ def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
 @lowers("Elu")
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     # The branch that is not taken must stay finite, or its gradient would be NaN.
-    return each.where(
-        x > 0, x, (each.exp(keep_where(~(x > 0), as_float(x))) - 1).to(x.dtype) * alpha
-    )
+    return each.where(x > 0, x, expm1(keep_where(~(x > 0), x)) * alpha)
 
 
 @lowers("Selu", since=6)
@@ -107,7 +106,7 @@ def selu_with_short_defaults(x: Tensor, *, alpha: float = 1.6732, gamma: float =
 @lowers("Celu", since=12)
 def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     wide = as_float(x)
-    below = (each.exp(keep_where(~(wide > 0), wide) / alpha) - 1) * alpha
+    below = expm1(keep_where(~(wide > 0), wide) / alpha) * alpha
     return each.where(wide > 0, x, below.to(x.dtype))
 
 

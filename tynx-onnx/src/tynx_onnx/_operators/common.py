@@ -17,6 +17,9 @@ from tynx._primitives.elementwise import maximum, minimum
 from tynx._primitives.sources import positions, scalar
 from tynx_onnx._dtypes import dtype_name
 
+MICROSOFT = "com.microsoft"
+"""The domain of ONNX Runtime's own operators."""
+
 
 def axis_of(axis: int, rank: int) -> int:
     """An axis counted from the front."""

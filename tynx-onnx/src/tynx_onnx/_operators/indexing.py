@@ -17,6 +17,7 @@ from tynx._primitives.movement import slice_axis
 from tynx._primitives.sources import positions
 from tynx_onnx._operators.common import (
     along,
+    as_float,
     axis_of,
     counting,
     expanded,
@@ -25,7 +26,7 @@ from tynx_onnx._operators.common import (
 )
 from tynx_onnx._registry import lowers
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
 def _from_front(indices: Tensor, size: int) -> Tensor:
@@ -69,9 +70,30 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return gather(_addressed(x, indices, axis), _from_front(indices, x.shape[axis]), axis=axis)
 
 
+def _averaged(x: Tensor, at: Tensor, updates: Tensor, axis: int) -> Tensor:
+    """Each element's mean with its updates. Dividing before adding avoids overflow."""
+
+    def summed(base: Tensor, values: Tensor) -> Tensor:
+        return scatter(base, at, values, axis=axis, reduce="add")
+
+    exact = x.dtype.is_integer
+    if exact:
+        base, values = (v if v.dtype.itemsize == 8 else v.long() for v in (x, updates))
+    else:
+        base, values = as_float(x), as_float(updates)
+    counts = summed(tynx.ones_like(base), tynx.ones_like(values))
+    shares = gather(counts, at, axis=axis)
+    if not exact:
+        return summed(base / counts, values / shares).to(x.dtype)
+    rests = summed(base % counts, values % shares)
+    return (summed(base // counts, values // shares) + rests // counts).to(x.dtype)
+
+
 def _scattered(x: Tensor, at: Tensor, updates: Tensor, axis: int, reduction: Reduction) -> Tensor:
     if reduction == "none":
         return scatter(x, at, updates, axis=axis, reduce="set")
+    if reduction == "mean":
+        return _averaged(x, at, updates, axis)
     if x.dtype is tynx.bool:
         return _scattered(x.int(), at, updates.int(), axis, reduction).bool()
     return scatter(x, at, updates, axis=axis, reduce=reduction)

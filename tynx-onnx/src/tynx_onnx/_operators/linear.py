@@ -1,12 +1,16 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 from __future__ import annotations
 
 from tynx import Tensor
 from tynx._ops import linalg
-from tynx._primitives.elementwise import add
+from tynx._ops.einsum import einsum
+from tynx._primitives.elementwise import add, keep_where, where
+from tynx._primitives.indexing import gather
 from tynx._primitives.matmul import matmul, transposed
-from tynx_onnx._operators.common import as_float, expect_broadcast, expect_rank
+from tynx._primitives.reduction import argmax
+from tynx._primitives.sources import filled
+from tynx_onnx._operators.common import as_float, counting, expanded, expect_broadcast, expect_rank
 from tynx_onnx._registry import lowers
 
 
@@ -35,3 +39,27 @@ def gemm(
         return y if c is None else add(y, c)
     scaled = as_float(y) * alpha
     return (scaled if c is None or beta == 0 else add(scaled, as_float(c) * beta)).to(y.dtype)
+
+
+@lowers("Einsum", since=12)
+def einstein_sum(first: Tensor, *others: Tensor, equation: str) -> Tensor:
+    return einsum(equation, first, *others).to(first.dtype)
+
+
+@lowers("Det", since=11)
+def determinant(x: Tensor) -> Tensor:
+    """Gaussian elimination with partial pivoting, of all matrices at once."""
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise ValueError(f"expected square matrices, got shape {list(x.shape)}")
+    rest, axis = as_float(x), x.ndim - 2
+    product = filled((*x.shape[:-2], 1, 1), 1, rest.dtype, x.device)
+    for size in range(x.shape[-1], 0, -1):
+        best = argmax(rest[..., :1].detach().abs(), axis=axis).unsqueeze(axis)
+        rows = counting(size, x, axis, x.ndim)
+        swapped = where(rows == 0, best, keep_where(rows != best, rows))
+        rest = gather(rest, expanded(swapped, *rest.shape), axis=axis)
+        pivot = rest[..., :1, :1]
+        product = product * where(best == 0, pivot, -pivot)
+        factors = rest[..., 1:, :1] / keep_where(pivot != 0, pivot, 1)
+        rest = rest[..., 1:, 1:] - factors * rest[..., :1, 1:]
+    return product[..., 0, 0].to(x.dtype)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import tynx
 from tynx import Tensor
+from tynx._ops import pointwise
 from tynx._primitives import elementwise as each
 from tynx_onnx._operators.common import as_float
 from tynx_onnx._registry import lowers
@@ -29,6 +30,17 @@ _unary("Log1p", each.log1p, since=29)
 _unary("Sqrt", each.sqrt)
 _unary("Sin", each.sin, since=7)
 _unary("Cos", each.cos, since=7)
+_unary("Expm1", pointwise.expm1, since=29)
+_unary("Tan", pointwise.tan, since=7)
+_unary("Asin", pointwise.asin, since=7)
+_unary("Acos", pointwise.acos, since=7)
+_unary("Atan", pointwise.atan, since=7)
+_unary("Sinh", pointwise.sinh, since=9)
+_unary("Cosh", pointwise.cosh, since=9)
+_unary("Asinh", pointwise.asinh, since=9)
+_unary("Acosh", pointwise.acosh, since=9)
+_unary("Atanh", pointwise.atanh, since=9)
+_unary("Sign", lambda x: each.where(x == x, pointwise.sign(x), x.detach()), since=9, gradient=False)
 _unary("Reciprocal", lambda x: 1 / x)
 _unary("Floor", each.floor, gradient=False)
 _unary("Ceil", lambda x: -each.floor(-x), gradient=False)

@@ -5,15 +5,22 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from tynx import Tensor, _dtypes
+from tynx import Tensor
 from tynx._dim import same, size_max, size_min
-from tynx._primitives import movement, pooling
+from tynx._primitives import pooling
 from tynx._primitives.indexing import gather, scatter
 from tynx._primitives.reduction import argmax
 from tynx._primitives.sources import filled, zeros_as
 from tynx._primitives.windows import Window
 from tynx_onnx._operators import reductions
-from tynx_onnx._operators.common import as_float, counting, expanded, permuted, reshaped
+from tynx_onnx._operators.common import (
+    as_float,
+    counting,
+    expanded,
+    expect_length,
+    permuted,
+    reshaped,
+)
 from tynx_onnx._operators.windows import AutoPad, rounded_up, spatial_shape, window_over
 from tynx_onnx._registry import lowers
 from tynx_onnx._signature import Context
@@ -147,13 +154,10 @@ def max_unpool(
         (n - 1) * stride + kernel - before - after
         for n, kernel, stride, before, after in zip(x.shape[2:], *window[:4], strict=True)
     ]
-    shape, count = (*x.shape[:2], *size), math.prod(x.shape)
-    if indices.shape != x.shape or indices.dtype is not _dtypes.int64:
-        raise ValueError(f"expected int64 indices of shape {list(x.shape)}")
+    shape, count = output_shape or (*x.shape[:2], *size), math.prod(x.shape)
+    expect_length("output_shape", shape, x.ndim)
+    if indices.shape != x.shape:
+        raise ValueError(f"expected indices of shape {list(x.shape)}, got {list(indices.shape)}")
     flat = zeros_as(x, (math.prod(shape),))
     flat = scatter(flat, reshaped(indices, count), reshaped(x, count), axis=0, reduce="set")
-    y = reshaped(flat, *shape)
-    if not output_shape:
-        return y
-    missing = tuple(want - have for want, have in zip(output_shape, shape, strict=True))
-    return movement.pad(y, before=(0,) * y.ndim, after=missing, value=0.0)
+    return reshaped(flat, *shape)

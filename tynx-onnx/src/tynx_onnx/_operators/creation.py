@@ -1,0 +1,69 @@
+"""Operators that make a tensor from a description."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import tynx
+from tynx import Tensor
+from tynx._primitives.elementwise import where
+from tynx_onnx._dtypes import NARROW_STORAGE, array_dtype_name
+from tynx_onnx._operators.common import (
+    axis_of,
+    counting,
+    expect_rank,
+    tensor_dtype,
+)
+from tynx_onnx._registry import lowers
+from tynx_onnx._signature import Context
+from tynx_onnx._values import Narrow
+
+
+@lowers("ConstantOfShape", since=9)
+def constant_of_shape(
+    ctx: Context, shape: list[int], *, value: NDArray[Any] | None = None
+) -> Tensor | Narrow:
+    value = np.zeros((), np.float32) if value is None else value
+    if value.size != 1:
+        raise ValueError(f"expected a value of one element, got shape {list(value.shape)}")
+    dtype = array_dtype_name(value.dtype)
+    held = NARROW_STORAGE.get(dtype, dtype)
+    filled = tynx.full(shape, value.item(), dtype=held, device=ctx.device)
+    return filled if held == dtype else Narrow(filled, dtype)
+
+
+@lowers("EyeLike", since=9, gradient=False)
+def eye_like(x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
+    expect_rank("an input", x, 2)
+    diagonals = counting(x.shape[1], x) - counting(x.shape[0], x, 0, 2)
+    return (diagonals == k).to(tensor_dtype(dtype) if dtype else x.dtype)
+
+
+@lowers("Range", since=11, ignores=("stash_type",))
+def range_(ctx: Context, start: float, limit: float, delta: float) -> Tensor:
+    if delta == 0:
+        raise ValueError("expected a delta other than 0")
+    dtype = ctx.dtype(0)
+    if "int" in dtype:
+        return tynx.arange(start, limit, delta, dtype=dtype, device=ctx.device)
+    start, delta = float(start), float(delta)
+    count = max(math.ceil((float(limit) - start) / delta), 0)
+    return tynx.tensor(start + np.arange(count) * delta, dtype, ctx.device)
+
+
+@lowers("OneHot", since=9, gradient=(2,), moves=True)
+def one_hot(indices: Tensor, depth: float, values: Tensor, *, axis: int = -1) -> Tensor:
+    classes = depth if isinstance(depth, int) else int(depth)
+    if values.shape != (2,) or classes < 0:
+        raise ValueError(
+            f"expected a depth of 0 or more and the values [off, on], got {depth} and shape "
+            f"{list(values.shape)}"
+        )
+    axis = axis_of(axis, indices.ndim + 1)
+    chosen = indices.long().unsqueeze(axis)
+    chosen = where(chosen < 0, chosen + classes, chosen)
+    return where(chosen == counting(classes, chosen, axis, chosen.ndim), values[1], values[0])
