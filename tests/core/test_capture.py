@@ -342,3 +342,12 @@ def test_the_profiler_lists_steps_and_commits_once(tmp_path):
     )
     with pytest.raises(RuntimeError, match="replayed no graph"):
         tynx.profiler.profile(lambda: None)
+
+
+def test_rebinding_a_closure_variable_is_seen():
+    w = tynx.ones(1)
+    f = whole(lambda x: x * w)
+    assert f(tynx.ones(1)).item() == 1
+    w = w + 1
+    assert [f(tynx.ones(1)).item() for _ in range(2)] == [2, 2]
+    assert f.replay_count == 1

@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar, overload
 from tynx._capture import trees
 from tynx._capture.capture import Traced, trace_call
 from tynx._capture.comparison import first_difference
+from tynx._capture.guards import guard_variables
 from tynx._capture.replay import Plan, Replay
 from tynx._capture.trace import Trace
 from tynx._engine.state import current
@@ -119,7 +120,9 @@ class CompiledFunction(Generic[_Result]):
 
     def _trace(self, call: _Call, tree: trees.Tree, tensors: list[Tensor], strict: bool) -> Traced:
         shapes = [tensor.shape for tensor in tensors]
-        return trace_call(self._function, call, tree, tensors, shapes, Trace(strict), True)
+        trace = Trace(strict)
+        guard_variables(trace.guards, self._function)
+        return trace_call(self._function, call, tree, tensors, shapes, trace, simplify=True)
 
     def _first_call(
         self, signature: Any, call: _Call, tree: trees.Tree, tensors: list[Tensor]

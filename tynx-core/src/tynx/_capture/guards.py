@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from operator import is_
+from types import CellType, CodeType
 from typing import Any
+
+from tynx._engine.tensor import Tensor
 
 
 class Guards:
@@ -41,3 +44,42 @@ class Guards:
         if not all(map(is_, map(getattr, self._owners, self._names), self._expected)):
             return False
         return not self.values or all(read() == expected for read, expected in self.values)
+
+
+class _Variable:
+    """A global or a closure's cell as an attribute, which is None while it is unbound."""
+
+    __slots__ = ("_home", "_name")
+
+    def __init__(self, home: dict[str, Any] | CellType, name: str) -> None:
+        self._home, self._name = home, name
+
+    @property
+    def value(self) -> object:
+        if isinstance(self._home, dict):
+            return self._home.get(self._name)
+        try:
+            return self._home.cell_contents
+        except ValueError:
+            return None
+
+
+def _global_names(code: CodeType) -> set[str]:
+    nested = (_global_names(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*nested)
+
+
+def guard_variables(guards: Guards, function: Any) -> None:
+    """Guard the variables through which a function names a tensor, a module or an optimizer.
+
+    `w = w - step` between calls then traces again, where a replay would go on reading the old `w`.
+    """
+    code = getattr(function, "__code__", None)
+    if code is None:
+        return
+    variables = [_Variable(cell, "") for cell in function.__closure__ or ()]
+    variables += [_Variable(function.__globals__, name) for name in _global_names(code)]
+    for variable in variables:
+        kind = type(variable.value)
+        if issubclass(kind, Tensor) or hasattr(kind, "zero_grad"):
+            guards.add(variable, "value")

@@ -16,6 +16,7 @@ from tynx._primitives import (
     optimizer,
     pooling,
     random,
+    recurrent,
     reduction,
     sources,
 )
@@ -33,6 +34,7 @@ __all__ = [
     "optimizer",
     "pooling",
     "random",
+    "recurrent",
     "reduction",
     "sources",
 ]
