@@ -132,3 +132,18 @@ def tower(outputs: int) -> nn.Sequential:
     return nn.Sequential(
         nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)
     )
+
+
+class MainOutput(nn.Module):
+    """A transformers model as a function from a list of tensors to its logits, or the like."""
+
+    def __init__(self, model: Any, names: list[str]) -> None:
+        super().__init__()
+        self.model = model
+        self.names = names
+        if hasattr(model.config, "use_cache"):
+            model.config.use_cache = False
+
+    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+        results = self.model(**dict(zip(self.names, inputs, strict=True)))
+        return (results[0], results.pred_boxes) if "pred_boxes" in results else (results[0],)

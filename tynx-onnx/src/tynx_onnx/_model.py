@@ -89,7 +89,7 @@ class Model(layers.Layer):
             with using(trace=None):
                 tensor = as_tensor(value, imported.device)
                 if role.kind == "parameter" and not isinstance(tensor, Parameter):
-                    tensor = Parameter(tensor.float() if tensor.dtype.itemsize < 4 else tensor)
+                    tensor = _master(tensor)
             imported.values[key] = tensor
             layers.place(self, names[key], tensor)
         self._imported, self._roles, self._names = imported, roles, names
@@ -289,7 +289,7 @@ class Model(layers.Layer):
             created = head.replace_head(draft.proto, name, num_classes, constant, self._names)
             uniform = partial(tynx.rand, device=draft.device)
             return {
-                new.name: Parameter(((2 * uniform(new.shape) - 1) * new.bound).to(new.dtype))
+                new.name: _master(((2 * uniform(new.shape) - 1) * new.bound).to(new.dtype))
                 for new in created
             }
 
@@ -363,6 +363,11 @@ class Model(layers.Layer):
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [f"{self.inputs} -> {self.outputs}", super().extra_repr()]))
+
+
+def _master(weight: Tensor) -> Parameter:
+    """A step is often too small to change a 16-bit float."""
+    return Parameter(weight.float() if weight.dtype.itemsize < 4 else weight)
 
 
 def _moved(value: Value, device: str) -> Value:

@@ -9,7 +9,7 @@ from tynx_onnx import _control_flow, _registry
 from tynx_onnx._expansion import ExpansionStep
 from tynx_onnx._graph import Graph, Node
 from tynx_onnx._partition import Stretch, derived_from_shapes, partition
-from tynx_onnx._segment import ArrayFunction, Segment, Tracing
+from tynx_onnx._segment import Segment, Tracing
 from tynx_onnx._steps import Environment, OperatorStep, Step, Weights
 from tynx_onnx._values import Value
 
@@ -37,14 +37,6 @@ class Program:
         """The one stage, if the whole graph is captured as one."""
         stage = self.stages[0] if len(self.stages) == 1 else None
         return stage if isinstance(stage, Segment) else None
-
-    def on_arrays(self, inputs: Sequence[Value]) -> ArrayFunction | None:
-        """The program as a function of arrays like these inputs, if it is one captured call."""
-        graph, segment = self.graph, self.only_segment
-        if segment is None:
-            return None
-        environment = Environment(self.weights, zip(graph.inputs, inputs, strict=True))
-        return segment.on_arrays(environment, graph.inputs, graph.outputs)
 
     def __call__(self, inputs: Sequence[Value], outer: Environment | None = None) -> list[Value]:
         values = zip(self.graph.inputs, inputs, strict=True)

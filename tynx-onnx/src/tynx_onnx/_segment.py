@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 import tynx
 from tynx import CaptureError, Tensor
-from tynx._capture.program import Value as TracedValue
+from tynx._capture.replay import Replay
 from tynx._capture.staged import Staged
 from tynx._dim import Dim, hint, is_dynamic, source
 from tynx._engine.composites import recorder
@@ -20,7 +20,6 @@ from tynx_onnx._shape_arithmetic import MAX_ELEMENTS
 from tynx_onnx._steps import Block, Environment, Weights
 from tynx_onnx._values import Known, Narrow, Value, as_known, known_sizes
 
-ArrayFunction: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 _Varying: TypeAlias = tuple[tuple[int, Hashable], ...]
 """The axes of a tensor, or the elements of a host array, that vary, each with a symbol's name."""
 
@@ -264,48 +263,17 @@ class Segment:
             }
             self._tracing.expect(name, isinstance(value, Known), varying)
 
-    def on_arrays(
-        self, environment: Environment, inputs: Sequence[str], outputs: Sequence[str]
-    ) -> ArrayFunction | None:
-        """A direct route from arrays like these inputs to those outputs, if all are plain tensors.
-
-        It checks no guard, so it is only for weights that never change.
-        """
-        if self.reads or not self._is_capturable or not set(outputs) <= set(self.outputs):
+    def replay(self, environment: Environment) -> Replay | None:
+        """The compiled graph for these inputs, if its arguments are just the tensors in `needs`."""
+        if self.reads or not self._is_capturable:
             return None
-        values = [environment[name] for name in self.needs]
-        if not all(isinstance(value, Tensor) and value.dtype != "bfloat16" for value in values):
+        if not all(isinstance(environment[name], Tensor) for name in self.needs):
             return None
         call = self._prepare(environment)
-        assert call is not None
         try:
-            replay = call[0].replay(*call[1])
+            return None if call is None else call[0].replay(*call[1])
         except (_NotYet, CaptureError):
             return None
-        capture = replay.capture
-        if capture.has_effects or any(branch is not None for branch in capture.tree[2]):
-            return None
-        if not all(isinstance(r, TracedValue) and r.dtype != "bfloat16" for r in capture.results):
-            return None
-
-        taken = [inputs.index(name) for name in self.needs]
-        given = [self.outputs.index(name) for name in outputs]
-        backend = capture.device._backend
-        from_numpy, to_numpy, run = backend.from_numpy, backend.to_numpy, replay.run_buffers
-
-        def function(arrays: Sequence[Any]) -> list[Any]:
-            table = []
-            for index in taken:
-                array = arrays[index]
-                table.append(from_numpy(array if array.flags.carray else array.copy()))
-            buffers = run(table)
-            results = []
-            for index in given:
-                array = to_numpy(buffers[index])
-                results.append(array if array.flags.writeable else array.copy())
-            return results
-
-        return function
 
 
 def _packed(value: Value) -> Any:

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
-
-from tynx._engine.state import current
 from tynx_onnx._file.read import Source
 from tynx_onnx._graph import Graph
 from tynx_onnx._imported import import_model
 from tynx_onnx._interface import ValueInfo, as_owned_arrays, unknown_name
 from tynx_onnx._program import Program, plan
 from tynx_onnx._providers import choose_device, provider_name
-from tynx_onnx._segment import ArrayFunction
+from tynx_onnx._shortcut import Shortcut, declines, make_shortcut, signature_of
 from tynx_onnx._steps import Weights
 from tynx_onnx._values import Value
 
@@ -79,7 +76,8 @@ class Session:
         self._input_names = self._interface.input_names
         self._output_positions = {name: i for i, name in enumerate(self._interface.output_names)}
         self._programs: dict[tuple[str, ...], Program] = {}
-        self._shortcuts: dict[tuple[Any, ...], ArrayFunction] = {}
+        self._shortcuts: dict[Hashable, Shortcut] = {}
+        self._latest: Shortcut = declines
         self._program(())
 
     @property
@@ -113,15 +111,10 @@ class Session:
         run_options: object = None,
     ) -> list[Any]:
         """Return these outputs, or all of them, as arrays that the caller owns."""
-        # Arrays whose types have been checked before go straight to the compiled graph.
-        try:
-            arrays = [input_feed[name] for name in self._input_names]
-            key = (len(input_feed), *[(type(a), a.shape, a.dtype) for a in arrays])
-            shortcut = self._shortcuts.get(key) if current.trace is None else None
-        except (LookupError, AttributeError, TypeError):
-            key, shortcut = (), None
         positions = self._positions(output_names) if output_names else None
-        results = shortcut(arrays) if shortcut else self._run_checked(input_feed, key)
+        results = self._latest(input_feed)
+        if results is None:
+            results = self._run_checked(input_feed)
         return results if positions is None else [results[position] for position in positions]
 
     def _positions(self, names: Sequence[str]) -> list[int]:
@@ -132,21 +125,27 @@ class Session:
         except KeyError as error:
             raise ValueError(unknown_name("output", error.args[0], self.outputs)) from None
 
-    def _run_checked(self, feed: Mapping[str, Any], key: tuple[Any, ...]) -> list[Any]:
+    def _run_checked(self, feed: Mapping[str, Any]) -> list[Any]:
         if not isinstance(feed, Mapping):
             raise TypeError(f"expected a dict of inputs by name, got {type(feed).__name__}")
-        is_plain = all(kind is np.ndarray and dtype.isnative for kind, _, dtype in key[1:])
-        if not key or not is_plain or len(feed) != len(key) - 1 or current.trace is not None:
-            return [as_owned_arrays(value) for value in self._evaluate(feed)]
-        program, inputs = self._program(()), self._interface.accept(feed, self._device)
-        shortcut = program.on_arrays(inputs)
-        if shortcut is None:
-            return [as_owned_arrays(value) for value in program(inputs)]
+        shortcut = None
+        key = signature_of(feed, self._input_names)
+        if key is not None:
+            shortcut = self._shortcuts.get(key) or self._add_shortcut(key, feed)
+        if shortcut is not None and (results := shortcut(feed)) is not None:
+            self._latest = shortcut
+            return results
+        return [as_owned_arrays(value) for value in self._evaluate(feed)]
+
+    def _add_shortcut(self, key: Hashable, feed: Mapping[str, Any]) -> Shortcut | None:
+        program = self._program(())
+        if program.only_segment is None or program.only_segment.reads:
+            return None
+        shortcut = make_shortcut(program, feed, self._interface.accept(feed, self._device))
         if len(self._shortcuts) >= _MAX_SHORTCUTS:
             self._shortcuts = {}
         self._shortcuts[key] = shortcut
-        del inputs
-        return shortcut([feed[name] for name in self._input_names])
+        return shortcut
 
     def _evaluate(self, feed: Mapping[str, Any]) -> list[Value]:
         overridden = tuple(name for name in self._interface.overridable if name in feed)
