@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 if TYPE_CHECKING:
     from tynx._capture.trace import Trace
+    from tynx._random import Generator
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -18,6 +19,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class _ThreadState(threading.local):
     grad_enabled: bool = True
     trace: Trace | None = None
+    generator: Generator | None = None
+    """Takes the default generator's place in a loader's threads, whose timing varies."""
     label: str = ""
     """Names the operations that a trace records, for errors and profiles."""
     observer: Callable[..., None] | None = None
