@@ -47,16 +47,19 @@ if TYPE_CHECKING:
     from tynx import accelerator as accelerator
     from tynx import backends as backends
     from tynx import cuda as cuda
+    from tynx import distributed as distributed
     from tynx import distributions as distributions
     from tynx import linalg as linalg
     from tynx import lora as lora
     from tynx import onnx as onnx
     from tynx import profiler as profiler
+    from tynx import utils as utils
     from tynx._saving.checkpoints import load_checkpoint as load_checkpoint
     from tynx._saving.checkpoints import save_checkpoint as save_checkpoint
     from tynx._saving.container import CheckpointError as CheckpointError
     from tynx._saving.dispatch import load as load
     from tynx._saving.objects import save as save
+    from tynx._trainer.trainer import Trainer as Trainer
     from tynx.onnx import Session as Session
     from tynx.onnx import load_onnx as load_onnx
 
@@ -127,6 +130,8 @@ _LAZY = {
     "accelerator": None,
     "backends": None,
     "cuda": None,
+    "Trainer": "tynx._trainer.trainer",
+    "distributed": None,
     "distributions": None,
     "linalg": None,
     "load": "tynx._saving.dispatch",
@@ -136,6 +141,7 @@ _LAZY = {
     "onnx": None,
     "save": "tynx._saving.objects",
     "save_checkpoint": "tynx._saving.checkpoints",
+    "utils": None,
     "profiler": None,
 }
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import os
 from typing import Any
@@ -16,10 +15,7 @@ from tynx._engine.state import no_grad, state_lock
 from tynx._engine.tensor import Shape, Tensor
 from tynx._engine.tracing import graph_break, outside_trace
 from tynx._engine.transfer import download, upload
-from tynx._errors import DTypeError, ShapeError
-from tynx._ops.arguments import Sizes, as_shape
-from tynx._ops.creation import finished, like
-from tynx._primitives.elementwise import cos, log1p, sqrt
+from tynx._errors import ShapeError
 from tynx._primitives.random import random_uniform
 
 _NEXT_DRAW = np.array([0, 0, 1], np.uint32)
@@ -51,6 +47,10 @@ class Generator:
         self._restart([seed % 2**32, seed >> 32, 0])
         return self
 
+    def seed(self) -> int:
+        """Start the stream of an unpredictable seed, and return that seed."""
+        return self.manual_seed(int.from_bytes(os.urandom(8))).initial_seed()
+
     def initial_seed(self) -> int:
         """The seed of the present stream."""
         return int(self._start[0]) | int(self._start[1]) << 32
@@ -71,6 +71,7 @@ class Generator:
 
 default_generator = Generator()
 manual_seed = default_generator.manual_seed
+seed = default_generator.seed
 initial_seed = default_generator.initial_seed
 get_rng_state = default_generator.get_state
 set_rng_state = default_generator.set_state
@@ -83,51 +84,3 @@ def uniform(shape: Shape, device: Device, generator: Generator | None = None) ->
         drawn = state.clone()
         assign(state, state + upload(_NEXT_DRAW, device))
     return random_uniform(drawn, shape=shape)
-
-
-def _float_dtype(dtype: Any, operation: str) -> _dtypes.DType:
-    resolved = _dtypes.as_dtype(dtype or _dtypes.float32)
-    if not resolved.is_floating_point:
-        raise DTypeError(f"{operation}: expected a floating-point dtype, got {resolved}")
-    return resolved
-
-
-def rand(
-    *size: Sizes,
-    generator: Generator | None = None,
-    dtype: Any = None,
-    device: str | None = None,
-    requires_grad: bool = False,
-) -> Tensor:
-    """Uniform values in [0, 1)."""
-    kind = _float_dtype(dtype, "rand")
-    values = uniform(as_shape(size), as_device(device), generator)
-    if kind.itemsize == 2:
-        # Rounding to 16 bits could give 1, so drop the bits that don't fit first.
-        steps = 2048 if kind is _dtypes.float16 else 256
-        values = (values * steps).to(_dtypes.int64) / steps
-    return finished(values.to(kind), requires_grad)
-
-
-def randn(
-    *size: Sizes,
-    generator: Generator | None = None,
-    dtype: Any = None,
-    device: str | None = None,
-    requires_grad: bool = False,
-) -> Tensor:
-    """Standard normal values."""
-    kind = _float_dtype(dtype, "randn")
-    radius, angle = (uniform(as_shape(size), as_device(device), generator) for _ in range(2))
-    values = sqrt(log1p(-radius) * -2) * cos(angle * (2 * math.pi))
-    return finished(values.to(kind), requires_grad)
-
-
-def rand_like(input: Tensor, **options: Any) -> Tensor:
-    """Uniform values in [0, 1), in `input`'s shape, dtype and device."""
-    return rand(input.shape, **like(input, options))
-
-
-def randn_like(input: Tensor, **options: Any) -> Tensor:
-    """Standard normal values in `input`'s shape, dtype and device."""
-    return randn(input.shape, **like(input, options))

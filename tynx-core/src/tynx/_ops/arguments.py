@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
 
 from tynx._dim import Dim
 from tynx._engine.tensor import Shape
@@ -12,6 +13,23 @@ from tynx._errors import ShapeError
 
 Sizes: TypeAlias = int | Sequence[int]
 Axes: TypeAlias = int | Sequence[int] | None
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+
+
+def numpy_names(function: _Function) -> _Function:
+    """Let a function take `axis` for `dim` and `keepdims` for `keepdim`, as PyTorch's do."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            for theirs, ours in _NUMPY_NAMES.items():
+                if theirs in kwargs and ours not in kwargs:
+                    kwargs[ours] = kwargs.pop(theirs)
+        return function(*args, **kwargs)
+
+    return cast(_Function, call)
 
 
 def as_size(size: Any) -> int:

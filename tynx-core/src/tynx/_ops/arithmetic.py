@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from tynx import _dtypes
 from tynx._engine.dispatch import apply
 from tynx._engine.primitive import Primitive
+from tynx._engine.shortcuts import unary_shortcut
 from tynx._engine.tensor import Tensor
+from tynx._engine.transfer import upload
 from tynx._errors import DTypeError
 from tynx._ops.promotion import Number, Operand, as_type, is_operand, promoted, result_type
 from tynx._primitives import elementwise as primitives
@@ -34,17 +39,25 @@ def binary(primitive: Primitive, a: Any, b: Any, floating: bool = False) -> Tens
         if isinstance(b, Tensor) and b.dtype is a.dtype:
             result = apply(primitive, (a, b))
             return result
-    operands = promoted(a, b, floating=floating)
+    operands = promoted(*_arrays_as_tensors(a, b), floating=floating)
     if operands[0].dtype is _dtypes.bool_:
         primitive = _ON_BOOLS.get(primitive, primitive)
     result = apply(primitive, operands)
     return result
 
 
+def _arrays_as_tensors(a: Any, b: Any) -> tuple[Any, Any]:
+    if isinstance(b, np.ndarray) and isinstance(a, Tensor):
+        return a, upload(b, a.device)
+    if isinstance(a, np.ndarray) and isinstance(b, Tensor):
+        return upload(a, b.device), b
+    return a, b
+
+
 def _scaling(primitive: Primitive, a: Operand, b: Operand, floating: bool = False) -> Tensor:
     # A number such as 1e-8 or 70000 is not rounded to 16 bits before it scales a tensor.
     tensor, other = (a, b) if isinstance(a, Tensor) else (b, a)
-    if isinstance(tensor, Tensor) and tensor.dtype in _HALVES and not isinstance(other, Tensor):
+    if isinstance(tensor, Tensor) and tensor.dtype in _HALVES and isinstance(other, int | float):
         wide = [x.float() if isinstance(x, Tensor) else x for x in (a, b)]
         return as_type(binary(primitive, wide[0], wide[1]), tensor.dtype)
     return binary(primitive, a, b, floating)
@@ -116,9 +129,18 @@ def pow(input: Operand, exponent: Operand) -> Tensor:
             return primitives.sqrt(base)
         if exponent < 0 and not dtype.is_floating_point:
             raise DTypeError(f"pow: expected an exponent of 0 or more for {dtype}, got {exponent}")
+        if dtype.is_integer:
+            return _repeated_product(base, int(exponent))
     if dtype.is_floating_point:
         return binary(primitives.pow_, input, exponent)
     return _integer_power(*promoted(input, exponent))
+
+
+def _repeated_product(base: Tensor, exponent: int) -> Tensor:
+    if exponent == 0:
+        return filled(base.shape, 1, base.dtype, base.device)
+    half = _repeated_product(base * base, exponent // 2)
+    return half * base if exponent % 2 else half
 
 
 def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
@@ -130,11 +152,13 @@ def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
     return keep_where((exponent >= 0) | (primitives.abs_(base) == 1), result)
 
 
+@partial(unary_shortcut, primitives.neg)
 def neg(input: Tensor) -> Tensor:
     """`-input`."""
     return primitives.neg(input)
 
 
+@partial(unary_shortcut, primitives.abs_)
 def abs(input: Tensor) -> Tensor:
     """The absolute values."""
     return primitives.abs_(input)

@@ -54,7 +54,7 @@ def destination(
             device, dtype = argument.device, argument.dtype
         elif isinstance(argument, str) and argument not in _dtypes.ALL_DTYPES:
             device = argument
-        elif argument is not None:
+        elif argument is not None and not isinstance(argument, bool):  # A bool is non_blocking.
             dtype = argument
     return None if device is None else as_device(device), None if dtype is None else as_dtype(dtype)
 
@@ -123,3 +123,13 @@ def item(self: Tensor) -> Any:
 def tolist(self: Tensor) -> Any:
     """The values as nested lists."""
     return download(self, "tolist()").tolist()
+
+
+def cpu(self: Tensor) -> Tensor:
+    """This tensor on the CPU backend."""
+    return _moved(self, as_device("cpu"))
+
+
+def type_as(self: Tensor, other: Tensor) -> Tensor:
+    """This tensor in `other`'s dtype and on its device."""
+    return to(self, other)

@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 
 from tynx import _dtypes
 from tynx._devices import as_device
-from tynx._dim import size_max
-from tynx._dtypes import as_dtype
+from tynx._dim import is_dynamic, size_max
+from tynx._dtypes import DType, as_dtype
 from tynx._engine.tensor import Tensor
+from tynx._engine.tracing import is_tracing
 from tynx._engine.transfer import upload
-from tynx._errors import DTypeError
-from tynx._ops.arguments import Sizes, as_shape
-from tynx._ops.promotion import Number, as_type, number_dtype
+from tynx._errors import DTypeError, ShapeError
+from tynx._ops.arguments import Sizes, as_shape, as_size
+from tynx._ops.promotion import Number, Operand, as_type, number_dtype
+from tynx._ops.shapes import stack
 from tynx._primitives.sources import filled, positions
 
 
@@ -45,9 +47,16 @@ def tensor(
         return finished(result, requires_grad)
     if isinstance(data, int) and not isinstance(data, bool):
         return full((), data, dtype=wanted, device=device, requires_grad=requires_grad)
+    if _holds_symbols(data):
+        return finished(_assembled(data, wanted, device), requires_grad)
     array = np.asarray(data)
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise DTypeError(f"tensor: expected numbers, got data of NumPy dtype {array.dtype}")
+    if array.ndim > (depth := _depth_of_tensors(data)) > 0:
+        # As in PyTorch, each tensor in a list is one number, whatever its rank.
+        if math.prod(array.shape[depth:]) != 1:
+            raise ShapeError("tensor: expected one element in each listed tensor; use tynx.stack")
+        data = array = array.reshape(array.shape[:depth])
     if wanted is None and array.dtype == np.float64 and not _holds_arrays(data):
         wanted = _dtypes.float32
     if wanted is not None:
@@ -57,6 +66,30 @@ def tensor(
             array = np.asarray(source, "float32" if wanted is _dtypes.bfloat16 else str(wanted))
     result = from_numpy(array, device=device)
     return finished(as_type(result, wanted or result.dtype), requires_grad)
+
+
+def _holds_symbols(data: Any) -> bool:
+    """Whether a list holds tensors or dynamic sizes, which a trace cannot read."""
+    if not is_tracing() or not isinstance(data, list | tuple):
+        return False
+    return any(isinstance(x, Tensor) or is_dynamic(x) or _holds_symbols(x) for x in data)
+
+
+def _assembled(items: Any, dtype: DType | None, device: str | None) -> Tensor:
+    parts = [tensor(item, dtype, device) for item in items]
+    return stack(
+        [
+            part.reshape(()) if isinstance(item, Tensor) else part
+            for part, item in zip(parts, items, strict=True)
+        ]
+    )
+
+
+def _depth_of_tensors(data: Any) -> int:
+    depth = 0
+    while isinstance(data, list | tuple) and data:
+        data, depth = data[0], depth + 1
+    return depth if isinstance(data, Tensor) else 0
 
 
 def _holds_arrays(data: Any) -> bool:
@@ -74,25 +107,33 @@ def as_tensor(data: Any, dtype: Any = None, device: str | None = None) -> Tensor
 
 def full(
     size: Sizes,
-    fill_value: Number,
+    fill_value: Operand,
     *,
     dtype: Any = None,
     device: str | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
     """A tensor that holds one value."""
+    if isinstance(fill_value, Tensor):
+        value = tensor(fill_value, dtype, device).reshape(())
+        return finished(value.expand(as_shape((size,))).clone(), requires_grad)
     dtype = number_dtype(fill_value) if dtype is None else as_dtype(dtype)
     return finished(filled(as_shape((size,)), fill_value, dtype, as_device(device)), requires_grad)
 
 
-def zeros(*size: Sizes, **options: Any) -> Tensor:
+def zeros(*sizes: Sizes, size: Sizes = (), **options: Any) -> Tensor:
     """Zeros. Takes `full`'s options."""
-    return full(as_shape(size or (options.pop("size"),)), 0.0, **options)
+    return full(as_shape(sizes or (size,)), 0.0, **options)
 
 
-def ones(*size: Sizes, **options: Any) -> Tensor:
+def ones(*sizes: Sizes, size: Sizes = (), **options: Any) -> Tensor:
     """Ones. Takes `full`'s options."""
-    return full(as_shape(size or (options.pop("size"),)), 1.0, **options)
+    return full(as_shape(sizes or (size,)), 1.0, **options)
+
+
+def empty(*sizes: Sizes, size: Sizes = (), **options: Any) -> Tensor:
+    """A tensor to be overwritten. It holds zeros. Takes `full`'s options."""
+    return zeros(*sizes, size=size, **options)
 
 
 def like(input: Tensor, options: dict[str, Any]) -> dict[str, Any]:
@@ -114,6 +155,79 @@ def zeros_like(input: Tensor, **options: Any) -> Tensor:
 def ones_like(input: Tensor, **options: Any) -> Tensor:
     """Ones in `input`'s shape, dtype and device."""
     return full_like(input, 1, **options)
+
+
+def empty_like(input: Tensor, **options: Any) -> Tensor:
+    """A tensor to be overwritten, in `input`'s shape, dtype and device. It holds zeros."""
+    return full_like(input, 0, **options)
+
+
+def new_full(self: Tensor, size: Sizes, fill_value: Number, **options: Any) -> Tensor:
+    """`full` in this tensor's dtype and device."""
+    return full(size, fill_value, **like(self, options))
+
+
+def new_zeros(self: Tensor, *sizes: Sizes, **options: Any) -> Tensor:
+    """`zeros` in this tensor's dtype and device."""
+    return zeros(*sizes, **like(self, options))
+
+
+def new_ones(self: Tensor, *sizes: Sizes, **options: Any) -> Tensor:
+    """`ones` in this tensor's dtype and device."""
+    return ones(*sizes, **like(self, options))
+
+
+def new_tensor(self: Tensor, data: Any, **options: Any) -> Tensor:
+    """`tensor` in this tensor's dtype and device."""
+    return tensor(data, **like(self, options))
+
+
+def eye(
+    n: int,
+    m: int | None = None,
+    *,
+    dtype: Any = None,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """The identity matrix, with `m` columns if given."""
+    rows, columns = (positions(as_size(k), as_device(device)) for k in (n, n if m is None else m))
+    ones_on_diagonal = rows.unsqueeze(1) == columns
+    return finished(as_type(ones_on_diagonal, as_dtype(dtype or _dtypes.float32)), requires_grad)
+
+
+def linspace(
+    start: Operand,
+    end: Operand,
+    steps: int,
+    *,
+    dtype: Any = None,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """`steps` evenly spaced values, with both ends among them."""
+    kind = as_dtype(dtype or _dtypes.float32)
+    if not (is_dynamic(steps) or isinstance(start, Tensor) or isinstance(end, Tensor)):
+        return tensor(np.linspace(float(start), float(end), steps), kind, device, requires_grad)
+    wide = kind if kind is _dtypes.float64 else _dtypes.float32
+    first, last = (tensor(bound, wide, device) for bound in (start, end))
+    shares = as_type(positions(steps, first.device), wide) / size_max(steps - 1, 1)
+    return finished(as_type(first.lerp(last, shares), kind), requires_grad)
+
+
+def logspace(
+    start: float,
+    end: float,
+    steps: int,
+    base: float = 10.0,
+    *,
+    dtype: Any = None,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """`base` to the powers `linspace(start, end, steps)`."""
+    values = np.logspace(start, end, steps, base=base)
+    return tensor(values, dtype or _dtypes.float32, device, requires_grad)
 
 
 def arange(

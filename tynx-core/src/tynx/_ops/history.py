@@ -82,6 +82,14 @@ def detach(input: Tensor) -> Tensor:
     return alias(input)
 
 
+def detach_(self: Tensor) -> Tensor:
+    """Forget this tensor's history, making it a leaf that requires no grad."""
+    if local(self)._view is not None:
+        raise RuntimeError("detach_: expected a tensor that is no view; use detach()")
+    set_attribute(self, "_node", None)
+    return self
+
+
 def set_data(self: Tensor, value: Tensor) -> None:
     """Replace the values, keeping `requires_grad`. The shape, dtype and device may change."""
     if not isinstance(value, Tensor):

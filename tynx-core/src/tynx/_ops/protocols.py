@@ -5,50 +5,82 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, overload
+from typing import Any, TypeGuard, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tynx import _dtypes, autograd
 from tynx._engine.state import current
-from tynx._engine.tensor import Shape, Tensor, become
+from tynx._engine.tensor import Tensor, become
 from tynx._engine.transfer import download
 from tynx._ops import creation
 from tynx._ops.arguments import as_axis
 
 
+class Size(tuple[int, ...]):
+    """What `size()` gives: a tuple of sizes. It equals the plain tuple that `shape` is."""
+
+    __slots__ = ()
+
+    def numel(self) -> int:
+        """The product of the sizes."""
+        return math.prod(self)
+
+
+def are_sizes(arguments: Sequence[Any]) -> bool:
+    """Whether a constructor got sizes, as in `Tensor(2, 3)`, and not data."""
+    return all(isinstance(x, int | Size) and not isinstance(x, bool) for x in arguments)
+
+
 def initialise(
     self: Tensor,
     data: Any = (),
-    *,
+    *sizes: int,
     dtype: Any = None,
     device: str | None = None,
     requires_grad: bool = False,
 ) -> None:
-    made = creation.tensor(data, dtype, device) if dtype else _narrowed(data, device)
+    if sizes or (dtype is None and not requires_grad and are_sizes([data])):
+        made = creation.empty(data, *sizes, dtype=dtype, device=device)
+    else:
+        made = creation.tensor(data, dtype or _default_dtype(data), device)
     become(self, made)
     if requires_grad:
         self.requires_grad_()
 
 
-def _narrowed(data: Any, device: str | None) -> Tensor:
-    if isinstance(data, Tensor):
-        return creation.tensor(data, None, device)
-    array = np.asarray(data)
-    return creation.tensor(array, _dtypes.float32 if array.dtype == np.float64 else None, device)
+def _default_dtype(data: Any) -> _dtypes.DType | None:
+    """float32 for Python numbers, as in PyTorch, and for float64 arrays. None keeps the dtype."""
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    if isinstance(data, Tensor | bool):
+        return None
+    return None if getattr(data, "dtype", np.float64) != np.float64 else _dtypes.float32
+
+
+def _digits(values: NDArray[Any]) -> str:
+    finite = values[np.isfinite(values)]
+    whole = values.dtype.kind != "f" or bool((finite == np.round(finite)).all())
+    mode: Any = "maxprec" if whole else "fixed"
+    sizes = np.abs(finite[finite != 0], dtype=np.float64)
+    plain = not sizes.size or (sizes.min() >= 1e-4 and sizes.max() < 1e8)
+    return np.array2string(
+        values, 80, 4, plain, separator=", ", prefix="tensor(", floatmode=mode, threshold=1000
+    )
 
 
 def represent(self: Tensor) -> str:
     if current.trace is not None:
         return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype!r})"
-    values = np.array2string(download(self), separator=", ", prefix="tensor(", precision=4)
     notes = [
         f"size={self.shape}" if len(self.shape) > 1 and not numel(self) else "",
         "" if self.dtype in ("float32", "int64", "bool") else f"dtype={self.dtype!r}",
         "" if self.device == "flex" else f"device={str(self.device)!r}",
-        "requires_grad=True" if self.requires_grad else "",
+        "requires_grad=True" if self.requires_grad and self.is_leaf else "",
+        "" if self.is_leaf else f"grad_fn={self.grad_fn!r}",
     ]
-    return f"tensor({', '.join([values, *filter(None, notes)])})"
+    return f"tensor({', '.join([_digits(download(self)), *filter(None, notes)])})"
 
 
 def restore(kind: type[Tensor], array: Any, dtype: str, device: str, requires_grad: bool) -> Tensor:
@@ -86,6 +118,22 @@ def iterate(self: Tensor) -> Iterator[Tensor]:
     return (self[index] for index in range(length(self)))
 
 
+def reverse(self: Tensor) -> Tensor:
+    return self.flip(0)
+
+
+def contains(self: Tensor, element: Any) -> bool:
+    return bool((self == element).any())
+
+
+def shallow_copy(self: Tensor) -> Tensor:
+    twin = object.__new__(type(self))
+    become(twin, self.detach())
+    if hasattr(self, "__dict__"):
+        vars(twin).update(vars(self))
+    return twin.requires_grad_(self.requires_grad)
+
+
 def truth(self: Tensor) -> bool:
     return bool(self.item())
 
@@ -109,12 +157,16 @@ def formatted(self: Tensor, spec: str) -> str:
 
 
 @overload
-def size(self: Tensor, dim: None = None) -> Shape: ...
+def size(self: Tensor, dim: None = None) -> Size: ...
 @overload
 def size(self: Tensor, dim: int) -> int: ...
-def size(self: Tensor, dim: int | None = None) -> Shape | int:
+def size(self: Tensor, dim: int | None = None) -> Size | int:
     """The shape, or the size of one axis."""
-    return self.shape if dim is None else self.shape[as_axis(dim, len(self.shape), "size")]
+    if dim is None:
+        return Size(self.shape)
+    if not self.shape:
+        raise IndexError(f"size: expected no dim for a 0-d tensor, got {dim}")
+    return self.shape[as_axis(dim, len(self.shape), "size")]
 
 
 def dim(self: Tensor) -> int:
@@ -125,6 +177,21 @@ def dim(self: Tensor) -> int:
 def numel(input: Tensor) -> int:
     """The number of elements."""
     return math.prod(input.shape)
+
+
+def is_tensor(obj: object) -> TypeGuard[Tensor]:
+    """Whether this is a Tensor."""
+    return isinstance(obj, Tensor)
+
+
+def is_floating_point(input: Tensor) -> bool:
+    """Whether the dtype is a floating-point one."""
+    return input.dtype.is_floating_point
+
+
+def element_size(self: Tensor) -> int:
+    """The bytes that one element takes."""
+    return self.dtype.itemsize
 
 
 def backward(

@@ -12,6 +12,7 @@ import numpy as np
 from tynx import _dtypes
 from tynx._dim import same, size_max, size_min
 from tynx._engine import aliasing
+from tynx._engine.state import current
 from tynx._engine.tensor import Shape, Tensor
 from tynx._engine.transfer import download, upload
 from tynx._errors import ShapeError
@@ -176,8 +177,33 @@ def _flatten(selection: _Selection) -> _Flattened:
     return _Flattened(shapes.view(view, merged), first, flat)
 
 
+def _leading(x: Tensor, key: int | slice) -> Tensor | None:
+    """The short way to `x[i]` and `x[a:b]`, for fixed sizes. None leaves it to the long way."""
+    size, rest = x.shape[0], x.shape[1:]
+    if isinstance(key, int):
+        if not -size <= key < size:
+            return None
+        start, count = key % size, 1
+    elif key.step is None:
+        start, stop, _ = key.indices(size)
+        count = max(stop - start, 0)
+    else:
+        return None
+    region = {
+        "starts": (start,) + (0,) * len(rest),
+        "sizes": (count, *rest),
+        "steps": (1,) * len(x.shape),
+    }
+    view = aliasing.view(movement.slice_, x, region)
+    return aliasing.view(movement.reshape, view, {"shape": rest}) if type(key) is int else view
+
+
 def getitem(self: Tensor, key: Any) -> Tensor:
     """Integers and slices give a view; lists, tensors and masks give a copy."""
+    if (type(key) is int or type(key) is slice) and self.shape and current.trace is None:
+        view = _leading(self, key)
+        if view is not None:
+            return view
     selection = _select(self, key)
     if not selection.tensors:
         return selection.view

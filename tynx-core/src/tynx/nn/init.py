@@ -10,7 +10,8 @@ from tynx._engine.state import no_grad
 from tynx._engine.tensor import Tensor
 from tynx._errors import ShapeError
 from tynx._ops import creation
-from tynx._random import Generator, rand_like, randn, randn_like
+from tynx._ops.sampling import rand_like, randn, randn_like
+from tynx._random import Generator
 
 __all__ = [
     "calculate_gain",
@@ -101,6 +102,8 @@ def trunc_normal_(
     generator: Generator | None = None,
 ) -> Tensor:
     """Normal values, conditioned on lying in [a, b]."""
+    if min(mean - a, b - mean) > 6 * std:  # `randn` never reaches that far.
+        return normal_(tensor, mean, std, generator)
     low, high = (math.erf((bound - mean) / std / math.sqrt(2)) for bound in (a, b))
     draws = rand_like(tensor, dtype="float32", generator=generator) * (high - low) + low
     inside = 1 - 2.0**-24  # erfinv is infinite at 1, which would put a sample on a far bound.

@@ -9,9 +9,9 @@ from tynx._ops import pointwise
 from tynx._ops.arguments import as_axis
 from tynx._ops.arithmetic import where
 from tynx._ops.reductions import log_softmax, softmax
+from tynx._ops.sampling import rand_like
 from tynx._primitives import activation as primitives
 from tynx._primitives.elementwise import keep_where, widened
-from tynx._random import rand_like
 
 _SELU_ALPHA = 1.6732632423543772
 _SELU_SCALE = 1.0507009873554805

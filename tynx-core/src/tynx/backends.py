@@ -1,0 +1,19 @@
+"""The switches of `torch.backends`, for scripts that set them. They change nothing in tynx.
+
+tynx's own backends are listed by `tynx.available_backends`.
+"""
+
+from types import SimpleNamespace
+
+__all__ = ["cuda", "cudnn", "mps"]
+
+
+def _absent() -> bool:
+    return False
+
+
+cuda = SimpleNamespace(is_built=_absent, matmul=SimpleNamespace(allow_tf32=False))
+cudnn = SimpleNamespace(
+    is_available=_absent, allow_tf32=False, benchmark=False, deterministic=False, enabled=False
+)
+mps = SimpleNamespace(is_available=_absent, is_built=_absent)
