@@ -121,6 +121,7 @@ class TensorMethods:
 
     clone = conversion.clone
     cpu = conversion.cpu
+    cuda = conversion.refuse_cuda
     type = legacy.typed
     type_as = conversion.type_as
     item = conversion.item

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -128,6 +128,11 @@ def tolist(self: Tensor) -> Any:
 def cpu(self: Tensor) -> Tensor:
     """This tensor on the CPU backend."""
     return _moved(self, as_device("cpu"))
+
+
+def refuse_cuda(self: object, *args: Any, **kwargs: Any) -> NoReturn:
+    """Raise: there is no CUDA backend."""
+    raise RuntimeError('cuda(): tynx has no CUDA backend; for a GPU use .to("wgpu")')
 
 
 def type_as(self: Tensor, other: Tensor) -> Tensor:

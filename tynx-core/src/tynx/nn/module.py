@@ -11,9 +11,10 @@ from tynx._engine.aliasing import assign
 from tynx._engine.state import committing, current, no_grad, state_lock
 from tynx._engine.tensor import Tensor
 from tynx._engine.tracing import graph_break, guard, set_attribute
-from tynx._ops.conversion import destination
+from tynx._ops.conversion import destination, refuse_cuda
 from tynx._ops.history import RemovableHandle
-from tynx.nn.parameter import Parameter
+from tynx.nn._backward_hooks import call_with_backward_hooks
+from tynx.nn.parameter import Buffer, Parameter
 
 __all__ = ["Module"]
 
@@ -40,6 +41,7 @@ class Module:
     _transient_buffers: set[str]
     _forward_pre_hooks: list[Callable[..., Any]]
     _forward_hooks: list[Callable[..., Any]]
+    _backward_hooks: list[Callable[..., Any]]
     _training: bool
     _revision: object
     forward: Callable[..., Any]
@@ -47,7 +49,7 @@ class Module:
     def __init__(self) -> None:
         vars(self).update({name: {} for name in _REGISTRIES})
         vars(self).update(_transient_buffers=set(), _forward_pre_hooks=[], _forward_hooks=[])
-        vars(self).update(_training=True, _revision=object())
+        vars(self).update(_backward_hooks=[], _training=True, _revision=object())
 
     def _observe(self) -> None:
         if current.trace is not None:
@@ -63,12 +65,15 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current.trace is not None:
             self._observe()
-        if not self._forward_pre_hooks and not self._forward_hooks:
+        if not (self._forward_pre_hooks or self._forward_hooks or self._backward_hooks):
             return self.forward(*args, **kwargs)
         for hook in self._forward_pre_hooks.copy():
             if (changed := hook(self, args)) is not None:
                 args = changed if isinstance(changed, tuple) else (changed,)
-        output = self.forward(*args, **kwargs)
+        if self._backward_hooks and current.grad_enabled:
+            output = call_with_backward_hooks(self, self._backward_hooks.copy(), args, kwargs)
+        else:
+            output = self.forward(*args, **kwargs)
         for hook in self._forward_hooks.copy():
             if (changed := hook(self, args, output)) is not None:
                 output = changed
@@ -99,6 +104,12 @@ class Module:
         """Call `hook(module, args, output)` after `forward`. It may return another output."""
         return self._add_hook(self._forward_hooks, hook, prepend)
 
+    def register_full_backward_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, grad_input, grad_output)` in backward. It may replace `grad_input`."""
+        return self._add_hook(self._backward_hooks, hook, prepend)
+
     # Members
 
     def __getattr__(self, name: str) -> Any:
@@ -109,6 +120,8 @@ class Module:
             for registry in _REGISTRIES:
                 if name in own[registry]:
                     return own[registry][name]
+        if name == "_forward_pre_hooks":
+            raise AttributeError(f"{type(self).__name__} must call super().__init__() first")
         if name == "forward":
             raise NotImplementedError(f"{type(self).__name__} has no forward method")
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
@@ -140,6 +153,9 @@ class Module:
             self._register("_parameters", name, value, Parameter)
         elif isinstance(value, Module) or registry == "_modules":
             self._register("_modules", name, value, Module)
+        elif isinstance(value, Buffer) and registry is None:
+            vars(self).pop(name, None)
+            self.register_buffer(name, value, value.persistent)
         elif registry == "_buffers":
             self._register("_buffers", name, value, Tensor)
         else:
@@ -255,6 +271,13 @@ class Module:
             raise AttributeError(f"{type(self).__name__} has no parameter {target!r}")
         return found
 
+    def get_buffer(self, target: str) -> Tensor:
+        """The buffer of a dotted name."""
+        found = dict(self.named_buffers(remove_duplicate=False)).get(target)
+        if found is None:
+            raise AttributeError(f"{type(self).__name__} has no buffer {target!r}")
+        return found
+
     def apply(self, fn: Callable[[Module], object]) -> Self:
         """Call `fn` on every module, children first."""
         for child in self.children():
@@ -330,6 +353,14 @@ class Module:
     def half(self) -> Self:
         """Cast to float16."""
         return self.to(_dtypes.float16)
+
+    def bfloat16(self) -> Self:
+        """Cast to bfloat16."""
+        return self.to(_dtypes.bfloat16)
+
+    def cuda(self, device: int | None = None) -> Self:
+        """Raise: there is no CUDA backend."""
+        refuse_cuda(self)
 
     # State
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tynx._engine.aliasing import alias
 from tynx._engine.tensor import Tensor, become
 
-__all__ = ["Parameter"]
+__all__ = ["Buffer", "Parameter"]
 
 
 class Parameter(Tensor):
@@ -21,3 +21,11 @@ class Parameter(Tensor):
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
+
+
+class Buffer(Tensor):
+    """State that a module registers when it is assigned, as `register_buffer` would."""
+
+    def __init__(self, data: Tensor | None = None, *, persistent: bool = True) -> None:
+        become(self, alias(Tensor() if data is None else data))
+        self.persistent = persistent

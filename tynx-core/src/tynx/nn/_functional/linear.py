@@ -10,6 +10,7 @@ from tynx._errors import DTypeError, ShapeError
 from tynx._ops.arguments import Axes
 from tynx._ops.arithmetic import where
 from tynx._ops.linalg import matmul
+from tynx._ops.shapes import broadcast_tensors
 from tynx._primitives.indexing import take
 from tynx._primitives.movement import permute
 from tynx._primitives.sources import positions
@@ -79,8 +80,7 @@ def normalize(input: Tensor, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) 
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between vectors along `dim`."""
-    shape = (x1.detach() + x2.detach()).shape if x1.shape != x2.shape else x1.shape
-    first, second = (normalize(x.expand(shape), 2, dim, eps) for x in (x1, x2))
+    first, second = (normalize(x, 2, dim, eps) for x in broadcast_tensors(x1, x2))
     return (first * second).sum(dim)
 
 

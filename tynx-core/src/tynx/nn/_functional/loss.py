@@ -9,6 +9,7 @@ from tynx import _dtypes
 from tynx._engine.tensor import Tensor
 from tynx._errors import DTypeError, ShapeError
 from tynx._ops.arithmetic import where
+from tynx._ops.validation import checked
 from tynx._primitives import activation
 from tynx._primitives.elementwise import keep_where, widened
 from tynx._primitives.indexing import gather, take
@@ -142,9 +143,11 @@ def _weighted(losses: Tensor, weight: Tensor | None, reduction: str) -> Tensor:
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
-    """The cross-entropy of probabilities. Logarithms stop at -100. Outside [0, 1] it is NaN."""
+    """The cross-entropy of probabilities. Logarithms stop at -100."""
     _expect_one_shape("binary_cross_entropy", input, target)
     p, fixed = widened(input), widened(input.detach())
+    message = "binary_cross_entropy: expected probabilities in [0, 1]; for logits use _with_logits"
+    fixed = checked(fixed, ((fixed >= 0) & (fixed <= 1)).all(), message)
     # PyTorch's gradient divides by max(p (1 - p), 1e-12), so a saturated output still learns.
     saturated = fixed * (1 - fixed) < 1e-12
     safe = keep_where(~saturated, p, 0.5)
@@ -243,11 +246,12 @@ def gaussian_nll_loss(
     eps: float = 1e-6,
     reduction: str = "mean",
 ) -> Tensor:
-    """Minus the normal log-likelihood. A negative variance gives NaN."""
+    """Minus the normal log-likelihood. The variance is at least `eps`."""
     variance = var if isinstance(var, Tensor) else input.new_full((), var)
     if variance.shape != input.shape and variance.shape == input.shape[:-1]:
         variance = variance.unsqueeze(-1)
-    floor = keep_where(variance >= 0, variance.detach().clamp(min=eps), math.nan)
+    message = "gaussian_nll_loss: expected a variance of 0 or more"
+    floor = checked(variance.detach().clamp(min=eps), ~(variance < 0).any(), message)
     variance = floor + (variance - variance.detach())
     losses = (variance.log() + (input - target) ** 2 / variance) * 0.5
     return _reduced(losses + 0.5 * math.log(2 * math.pi) if full else losses, reduction)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
+from tynx._engine.tracing import guard
 from tynx._ops.creation import zeros
 from tynx.nn.module import Module
 from tynx.nn.parameter import Parameter
@@ -18,7 +20,8 @@ class Layer(Module):
         def shown(name: str) -> object:
             return getattr(self, name) is not None if name == "bias" else getattr(self, name)
 
-        return ", ".join(f"{name}={shown(name)!r}" for name in self._shown)
+        names = [name for name in self._shown if name not in self._buffers]
+        return ", ".join(f"{name}={shown(name)!r}" for name in names)
 
     def _add_parameter(
         self, name: str, shape: tuple[int, ...], device: str | None, dtype: Any, wanted: bool = True
@@ -26,3 +29,16 @@ class Layer(Module):
         """Register a parameter of zeros, or None if it is not `wanted`."""
         made = Parameter(zeros(shape, device=device, dtype=dtype)) if wanted else None
         self.register_parameter(name, made)
+
+
+class FunctionLayer(Layer):
+    """Calls `_function` with its inputs, and with the attributes in `_shown` as keywords."""
+
+    _function: Callable[..., Any]
+
+    def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
+        for name in self._shown:
+            if name in vars(self):
+                guard(self, name)
+        settings = {name: getattr(self, name) for name in self._shown}
+        return self._function(*inputs, **named_inputs, **settings)
