@@ -43,6 +43,14 @@ def test_identities_constants_repeats_and_dead_code_go():
     assert primitives_of(function, tynx.randn(2, 3)) == ["relu", "mul", "add"]
 
 
+def test_log_softmax_is_recognised():
+    def spelled_out(x, axis=1):
+        return x - x.exp().sum(axis, keepdim=True).log()
+
+    assert primitives_of(spelled_out, tynx.randn(2, 3, 4)) == ["log_softmax"]
+    assert "log_softmax" not in primitives_of(lambda x: spelled_out(x, (0, 1)), tynx.randn(2, 3))
+
+
 def test_layer_norm_is_recognised():
     x, weight, bias = tynx.randn(2, 3, 8), tynx.randn(8), tynx.randn(8)
     assert primitives_of(lambda x, w, b: normalised(x) * w + b, x, weight, bias) == ["layer_norm"]

@@ -65,7 +65,9 @@ class ExpansionStep(Step):
             [ValueInfoProto(name=name) for name in inputs if name],
             [ValueInfoProto(name=name) for name in outputs if name],
         )
-        opsets = [helper.make_opsetid(node.domain, node.opset)]
+        # The body of another domain's operator is written in the default one, without saying so.
+        versions = {"": _schemas.NEWEST_OPSET, node.domain: node.opset}
+        opsets = [helper.make_opsetid(*entry) for entry in versions.items()]
         with ModelFile(
             helper.make_model(graph, opset_imports=opsets, functions=[function])
         ) as file:

@@ -196,6 +196,14 @@ def _attention(match: _Match, last: Value) -> _Fused:
     return _Fused(attention.attention, (q, k, v, *masks), {"scale": scale * q_scale * k_scale})
 
 
+def _log_softmax(match: _Match, last: Value) -> _Fused:
+    x, logarithm = match.inside(last, each.sub).inputs
+    total = match.inside(match.inside(logarithm, each.log).inputs[0], sum_)
+    _require(match.inside(total.inputs[0], each.exp).inputs[0] is x)
+    _require(total.settings["keepdims"] and len(total.settings["axes"]) == 1)
+    return _Fused(activation.log_softmax, (x,), {"axis": total.settings["axes"][0]})
+
+
 def _conv_batch_norm(match: _Match, last: Value) -> _Fused:
     norm = match.inside(last, normalization.batch_norm)
     convolved, mean, variance, gain, offset = norm.inputs
@@ -213,6 +221,7 @@ def _conv_batch_norm(match: _Match, last: Value) -> _Fused:
 
 _MATCHERS = {
     each.add: (_layer_norm,),
+    each.sub: (_log_softmax,),
     each.mul: (_layer_norm, _gelu),
     each.div: (_layer_norm, _gelu),
     matmul.matmul: (_attention,),

@@ -12,7 +12,7 @@ from tynx._primitives.elementwise import (
     erf,
     exp,
     keep_where,
-    log,
+    log1p,
     maximum,
     tanh,
     unary,
@@ -66,7 +66,10 @@ def _softmax(x: Tensor, axis: int) -> Tensor:
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
     shifted = _shifted(x, axis)
-    return (shifted - log(exp(shifted).sum(axis, keepdim=True))).to(x.dtype)
+    # The peak's 1 stays out of the sum, so that a probability near 1 keeps its small logarithm.
+    peaks = (shifted == 0).to(shifted.dtype)
+    rest = (exp(shifted) - peaks).sum(axis, keepdim=True) + (peaks.sum(axis, keepdim=True) - 1)
+    return (shifted - log1p(rest)).to(x.dtype)
 
 
 def _softmax_backward(g: Tensor, y: Tensor, axis: int) -> Tensor:

@@ -29,6 +29,7 @@ from tynx_onnx._operators import (
     sequences,
     shapes,
     signal,
+    state_space,
     text,
 )
 
@@ -61,5 +62,6 @@ __all__ = [
     "sequences",
     "shapes",
     "signal",
+    "state_space",
     "text",
 ]

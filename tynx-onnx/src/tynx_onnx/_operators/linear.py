@@ -7,7 +7,7 @@ from tynx._ops import linalg
 from tynx._ops.einsum import einsum
 from tynx._primitives.elementwise import add, keep_where, where
 from tynx._primitives.indexing import gather
-from tynx._primitives.matmul import matmul, transposed
+from tynx._primitives.matmul import transposed
 from tynx._primitives.reduction import argmax
 from tynx._primitives.sources import filled
 from tynx_onnx._operators.common import as_float, counting, expanded, expect_broadcast, expect_rank
@@ -30,9 +30,8 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    expect_rank("A", a, 2)
     expect_rank("B", b, 2)
-    y = matmul(transposed(a) if transA else a, transposed(b) if transB else b)
+    y = linalg.matmul(transposed(a) if transA and a.ndim > 1 else a, transposed(b) if transB else b)
     if c is not None:
         expect_broadcast("C", c, y.shape)
     if alpha == 1 and (c is None or beta == 1):

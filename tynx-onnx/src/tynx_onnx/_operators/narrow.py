@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import tynx
 from tynx import Tensor
 from tynx._primitives.elementwise import keep_where, log, round_, where
 from tynx._primitives.indexing import take
-from tynx_onnx._dtypes import NARROW_STORAGE, bits
+from tynx_onnx._dtypes import NARROW_STORAGE, bits, numpy_dtype
 from tynx_onnx._operators.common import as_float, clamped, constant, operand
 from tynx_onnx._values import Narrow
 
@@ -94,6 +95,13 @@ def _to_power_of_two(x: Tensor, saturate: bool, round_mode: RoundMode) -> Tensor
     return straight_through(power, x, fits)
 
 
+@cache
+def _overflows_to_zero(dtype: str) -> bool:
+    """ONNX leaves a float out of range to ml_dtypes, whose versions either wrap it or give 0."""
+    with np.errstate(invalid="ignore"):
+        return not np.array(17, np.float32).astype(numpy_dtype(dtype))
+
+
 def narrowed(x: Tensor, dtype: str, saturate: bool = True, round_mode: RoundMode = "up") -> Narrow:
     """`x` cast to a narrow type. A gradient passes straight through the rounding of a float."""
     if dtype in _FORMATS:
@@ -101,5 +109,7 @@ def narrowed(x: Tensor, dtype: str, saturate: bool = True, round_mode: RoundMode
     if dtype == _POWERS_ONLY:
         return Narrow(_to_power_of_two(as_float(x), saturate, round_mode).float(), dtype)
     low, high = integer_range(dtype)
+    if x.dtype.is_floating_point and _overflows_to_zero(dtype):
+        x = keep_where((x > low - 1) & (x < high + 1), x)
     wrapped = ((x.to(tynx.int64) - low) & (high - low)) + low
     return Narrow(wrapped.to(NARROW_STORAGE[dtype]), dtype)

@@ -104,6 +104,10 @@ def average_pool(
 
     # The primitive counts all padding. Pooling ones gives the share of each window that should.
     counted, uncounted = size, window
+    if count_include_pad and max(window.dilations) > 1:
+        # ONNX's reference also counts the overhang of `ceil_mode`. PyTorch doesn't, and its
+        # exports rely on that, but it has no dilated form.
+        return pooling.avg_pool(x, **window._asdict())
     if count_include_pad:
         after = list(zip(window.pads_after, asked.pads_after, strict=True))
         counted = tuple(

@@ -104,10 +104,13 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    steps, factor = stored(x).float(), stored(scale)
+    factor = stored(scale)
+    wide = as_float(factor)
+    steps = stored(x).to(wide.dtype)
     if zero_point is not None:
-        steps = steps - per_element(stored(zero_point).detach().float(), steps, axis, block_size)
-    y = steps * per_element(factor.float(), steps, axis, block_size)
+        zero = stored(zero_point).detach().to(wide.dtype)
+        steps = steps - per_element(zero, steps, axis, block_size)
+    y = steps * per_element(wide, steps, axis, block_size)
     return y.to(tensor_dtype(output_dtype) if output_dtype else factor.dtype)
 
 
