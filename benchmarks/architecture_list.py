@@ -143,7 +143,7 @@ ARCHITECTURES = {
     "vit": _classifier("ViT", "google/vit-base-patch16-224"),
     "dinov2": _vision("features", "Dinov2Model", "facebook/dinov2-small"),
     "convnext": _classifier("ConvNext", dynamo=False),
-    "swin": _classifier("Swin"),
+    "swin": _classifier("Swin", dynamo=False),
     "efficientnet": _classifier("EfficientNet", config=_B0 | {"initializer_range": 0.3}),
     "regnet": _classifier("RegNet", dynamo=False),
     "mobilenetv1": _classifier("MobileNetV1", dynamo=False),

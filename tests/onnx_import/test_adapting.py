@@ -284,16 +284,6 @@ def test_float16_files_train_with_float32_master_weights(tmp_path):
         loaded.save(tmp_path / "saved.onnx")
 
 
-def test_a_weight_can_be_substituted_by_a_computed_one(tmp_path):
-    loaded, x = tynx.load(mlp(), trainable="auto").freeze(), normal(2, 4)
-    before = loaded(x).numpy()
-    loaded.shift = nn.Parameter(tynx.ones(3))
-    loaded._substitute("fc.bias", lambda bias: bias + loaded.shift)
-    assert_same(assert_saves_as_it_runs(loaded, {"x": x}, tmp_path), before + 1)
-    loaded(x).sum().backward()
-    assert_same(loaded.shift.grad, np.full(3, 2, np.float32))
-
-
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("segments", [1, 2])
 def test_serving_while_training_never_sees_half_a_step(compiled, segments):

@@ -190,7 +190,7 @@ def test_nothing_stays_frozen_silently():
         tynx.load(with_a_label(), trainable="auto", outputs=["y"])
     nodes = [node("DequantizeLinear", "q step", "w"), node("MatMul", "x w", "y")]
     weights = {"q": np.arange(9, dtype=np.int8).reshape(3, 3), "step": np.float32(0.1)}
-    with pytest.warns(UserWarning, match="such as 'q', are quantised"):
+    with pytest.warns(UserWarning, match="are quantised, like 'q'"):
         loaded = tynx.load(model(nodes, {"x": [2, 3]}, "y", weights), trainable="auto")
     with pytest.raises(NotTrainableError, match=r"'q' is a constant \(quantised weights, in int8"):
         loaded.require_trainable()

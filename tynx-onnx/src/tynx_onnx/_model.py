@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import takewhile
 from operator import is_
 from typing import Any, Literal, NamedTuple, Self
 
@@ -70,7 +73,6 @@ class Model(layers.Layer):
         self._simplify = simplify
         self._roles: dict[str, Role] = {}
         self._names: dict[str, str] = {}
-        self._substitutes: dict[str, Callable[[Tensor], Tensor]] = {}
         self._binding: _Binding | None = None
         imported = import_model(source, self._device, whole=True, outputs=outputs, batch=batch)
         flow = Flow(imported.graph)
@@ -100,12 +102,12 @@ class Model(layers.Layer):
         quantised = [entry for entry in report.constants if entry.reason.startswith("quantised")]
         problems = report.problems() if report.blocked else []
         if quantised:
-            problems = [f"{len(quantised)} tensors, such as {quantised[0].name!r}, are quantised"]
+            problems = [f"they are quantised, like {quantised[0].name!r}"]
         if problems:
             warnings.warn(
                 f"some weights of {self._imported.label} cannot be trained: {problems[0]}; "
                 "see trainability_report()",
-                stacklevel=4,
+                stacklevel=_depth_in_tynx(),
             )
 
     # Running
@@ -185,18 +187,11 @@ class Model(layers.Layer):
         for key, value in imported.values.items():
             imported.values[key] = tensors[key] if key in tensors else _moved(value, device)
         computed: dict[str, Callable[[], Value]] = {
-            key: partial(self._as_the_graph_takes, key, imported.values[key], device)
-            for key in (*tensors, *self._substitutes)
+            key: partial(tensor.to, dtype=imported.stored[key].dtype)
+            for key, tensor in tensors.items()
         }
         constants = {key: value for key, value in imported.values.items() if key not in computed}
         return _Binding(modules, revisions, tensors, Weights(constants, device, computed), {})
-
-    def _as_the_graph_takes(self, key: str, value: Value, device: str) -> Tensor:
-        return self._substituted(key, value, device).to(dtype=self._imported.stored[key].dtype)
-
-    def _substituted(self, key: str, value: Value, device: str) -> Tensor:
-        tensor = as_tensor(value, device)
-        return self._substitutes[key](tensor) if key in self._substitutes else tensor
 
     def _program(self, binding: _Binding) -> Program:
         training = self.training
@@ -302,29 +297,13 @@ class Model(layers.Layer):
         before = {id(value): key for key, value in self._imported.values.items()}
         with tynx.no_grad():
             imported = self._imported.edited(change)
-        roles, names, substitutes = {}, {}, {}
+        roles, names = {}, {}
         for key, value in imported.values.items():
             old = before.get(id(value))
             added = Role("parameter" if isinstance(value, Parameter) else "constant", "newly added")
             roles[key] = added if old is None else self._roles[old]
             names[key] = self._names.get(key if old is None else old, key)
-            if old in self._substitutes:
-                substitutes[key] = self._substitutes[old]
-        self._substitutes = substitutes
         self._adopt(imported, roles, names)
-
-    def _substitute(self, name: str, compute: Callable[[Tensor], Tensor] | None) -> None:
-        """Have the graph, and `save`, use `compute(weight)` in place of a weight. None undoes it.
-
-        `compute` is traced with the graph, so tensors that it holds can train. It should be a
-        module that is registered in this one.
-        """
-        (key,) = select([name], self._names, "tensor")
-        if compute is None:
-            del self._substitutes[key]
-        else:
-            self._substitutes[key] = compute
-        self._revise()
 
     def _lora_host(self) -> ModelHost:
         return ModelHost(self)
@@ -337,10 +316,9 @@ class Model(layers.Layer):
         Weights go to a data file beside it when they are over 2 GB, or if `external_data` says so.
         """
         binding, imported = self._bound(), self._imported
-        changing, device = binding.weights.computed.keys(), binding.weights.device
         with tynx.no_grad(), state_lock:
-            now = {k: copy_of(self._substituted(k, imported.values[k], device)) for k in changing}
-        saving.save(imported, imported.values | now, changing, path, external_data)
+            now = {key: copy_of(tensor) for key, tensor in binding.tensors.items()}
+        saving.save(imported, imported.values | now, now, path, external_data)
 
     def __getstate__(self) -> dict[str, Any]:
         self._bound()
@@ -363,6 +341,14 @@ class Model(layers.Layer):
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [f"{self.inputs} -> {self.outputs}", super().extra_repr()]))
+
+
+def _depth_in_tynx() -> int:
+    """The `stacklevel` at which the caller's warning points to the user's own line."""
+    modules = [
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1))
+    ]
+    return 1 + len(list(takewhile(lambda name: name.startswith("tynx"), modules)))
 
 
 def _master(weight: Tensor) -> Parameter:

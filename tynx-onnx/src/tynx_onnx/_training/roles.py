@@ -81,7 +81,14 @@ class _Judge:
         if not edges:
             return Role("constant", "no output depends on its values")
         if entry.dtype not in FLOATS:
-            for edge in edges:
+            # A quantised embedding is gathered first, and then dequantised.
+            passed = (
+                e for e in edges if e.position == 0 and e.node.op_type in ("Gather", "Transpose")
+            )
+            for edge in (
+                *edges,
+                *(after for e in passed for after in self._flow.leaving[e.target]),
+            ):
                 if size > 1 and uses.takes_quantised_weight(edge.node, edge.position or 0):
                     return Role("constant", f"quantised weights, in {entry.dtype}", edge, True)
             return Role("constant", f"not a float: {entry.dtype}")
