@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tynx._dim import size_max, size_min
+from tynx._engine.composites import composite
 from tynx._engine.tensor import Tensor
 from tynx._errors import ShapeError
 from tynx._ops import shapes
@@ -19,11 +20,13 @@ def _offsets(x: Tensor, operation: str) -> Tensor:
     return positions(x.shape[-1], x.device) - positions(x.shape[-2], x.device).unsqueeze(1)
 
 
+@composite
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
     """Zero above a diagonal of the last two axes."""
     return keep_where(_offsets(input, "tril") <= diagonal, input)
 
 
+@composite
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     """Zero below a diagonal of the last two axes."""
     return keep_where(_offsets(input, "triu") >= diagonal, input)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tynx._dim import same
+from tynx._engine.composites import composite
 from tynx._engine.tensor import Tensor
 from tynx._errors import ShapeError
 from tynx._ops.diagonals import diagonal
@@ -90,6 +91,7 @@ def _contracted(a: _Factor, b: _Factor, needed: set[str]) -> _Factor:
     return _Factor(reshape(product, shape=tuple(sizes[label] for label in labels)), labels)
 
 
+@composite
 def einsum(equation: str, *operands: Tensor | Sequence[Tensor]) -> Tensor:
     """Sum products of elements, as an equation such as "bij,bjk->bik" says, from left to right."""
     tensors = [x for each in operands for x in ([each] if isinstance(each, Tensor) else each)]

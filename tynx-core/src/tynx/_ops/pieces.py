@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from tynx._dim import same, size_max, size_min
+from tynx._engine.composites import composite
 from tynx._engine.tensor import Tensor
 from tynx._errors import ShapeError
 from tynx._ops import shapes
@@ -76,6 +77,7 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     return tuple([shapes.view(part, replaced(input.shape, axis)) for part in parts])
 
 
+@composite
 def repeat(self: Tensor, *repeats: Sizes) -> Tensor:
     """Copies of the whole tensor: so many along each axis, with new axes in front if need be."""
     counts = as_shape(repeats)

@@ -10,6 +10,7 @@ import functools
 import math
 from collections.abc import Callable
 
+from tynx._engine.composites import composite
 from tynx._engine.dispatch import apply
 from tynx._engine.primitive import Primitive
 from tynx._engine.shortcuts import unary_shortcut
@@ -69,6 +70,7 @@ def square(input: Tensor) -> Tensor:
     return input**2
 
 
+@composite
 def reciprocal(input: Tensor) -> Tensor:
     """`1 / input`."""
     return 1 / input
@@ -114,6 +116,7 @@ def log10(input: Tensor) -> Tensor:
     return _logarithm(input, 10)
 
 
+@composite
 @composed
 def tan(input: Tensor) -> Tensor:
     """The tangent."""
@@ -125,23 +128,27 @@ def atan2(input: Operand, other: Operand) -> Tensor:
     return binary(elementwise.atan2, input, other, floating=True)
 
 
+@composite
 @composed
 def asin(input: Tensor) -> Tensor:
     """The inverse sine."""
     return atan2(input, sqrt((1 - input) * (1 + input)))
 
 
+@composite
 @composed
 def acos(input: Tensor) -> Tensor:
     """The inverse cosine."""
     return atan2(sqrt((1 - input) * (1 + input)), input)
 
 
+@composite
 def atan(input: Tensor) -> Tensor:
     """The inverse tangent."""
     return atan2(input, 1.0)
 
 
+@composite
 @composed
 def cosh(input: Tensor) -> Tensor:
     """The hyperbolic cosine."""
@@ -149,12 +156,14 @@ def cosh(input: Tensor) -> Tensor:
     return up * 0.5 * up + down * 0.5 * down
 
 
+@composite
 @composed
 def sinh(input: Tensor) -> Tensor:
     """The hyperbolic sine."""
     return tanh(input) * cosh(input)
 
 
+@composite
 @composed
 def asinh(input: Tensor) -> Tensor:
     """The inverse hyperbolic sine."""
@@ -166,6 +175,7 @@ def asinh(input: Tensor) -> Tensor:
     return where(input < 0, -result, result)
 
 
+@composite
 @composed
 def acosh(input: Tensor) -> Tensor:
     """The inverse hyperbolic cosine."""
@@ -174,6 +184,7 @@ def acosh(input: Tensor) -> Tensor:
     return where(huge, log(input) + math.log(2), log1p(excess + sqrt(excess) * sqrt(excess + 2)))
 
 
+@composite
 @composed
 def atanh(input: Tensor) -> Tensor:
     """The inverse hyperbolic tangent."""
@@ -202,6 +213,7 @@ def floor(input: Tensor) -> Tensor:
     return elementwise.floor(input) if input.dtype.is_floating_point else clone(input)
 
 
+@composite
 def ceil(input: Tensor) -> Tensor:
     """Round up."""
     return -elementwise.floor(-input) if input.dtype.is_floating_point else clone(input)
@@ -227,6 +239,7 @@ def round(input: Tensor, decimals: int = 0) -> Tensor:
     return as_type(elementwise.round_(x / scale) * scale, input.dtype)
 
 
+@composite
 def sign(input: Tensor) -> Tensor:
     """-1, 0 or 1. NaN gives 0."""
     if not input.dtype.is_signed:
@@ -248,6 +261,7 @@ def copysign(input: Tensor, other: Operand) -> Tensor:
     return where(signbit(signs), -x.abs(), x.abs())
 
 
+@composite
 def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """Each element, or the bound that it lies beyond. The gradient passes at the bounds too."""
     if min is None and max is None:

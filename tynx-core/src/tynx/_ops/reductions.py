@@ -7,6 +7,7 @@ from typing import Any
 
 from tynx import _dtypes
 from tynx._dim import same, size_max
+from tynx._engine.composites import composite
 from tynx._engine.primitive import Primitive
 from tynx._engine.tensor import Tensor
 from tynx._errors import DTypeError, ShapeError
@@ -169,6 +170,7 @@ def std_mean(
 
 
 @numpy_names
+@composite
 def norm(
     input: Tensor,
     p: float | str | None = "fro",
@@ -202,6 +204,7 @@ def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
 
 
 @numpy_names
+@composite
 def logsumexp(input: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
     """`log(sum(exp(input)))`, without overflow on the way."""
     given = as_floating(input)

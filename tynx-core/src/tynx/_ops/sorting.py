@@ -7,6 +7,7 @@ from typing import Any, overload
 
 from tynx import _dtypes
 from tynx._dim import size_max
+from tynx._engine.composites import composite
 from tynx._engine.tensor import Tensor
 from tynx._errors import DTypeError, ShapeError
 from tynx._ops import creation
@@ -46,6 +47,7 @@ def sort(
 
 
 @numpy_names
+@composite
 def topk(
     input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> ValuesAndIndices:

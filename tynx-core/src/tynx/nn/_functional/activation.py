@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tynx._engine.aliasing import assign
+from tynx._engine.composites import composite
 from tynx._engine.tensor import Tensor
 from tynx._errors import ShapeError
 from tynx._ops import pointwise
@@ -31,6 +32,7 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
     return delivered(input, pointwise.relu(input), inplace)
 
 
+@composite
 def hardtanh(
     input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
@@ -46,11 +48,13 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     return hardtanh(input, 0, 6, inplace)
 
 
+@composite
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`input`, times `negative_slope` where it is not positive."""
     return delivered(input, where(input > 0, input, input * negative_slope), inplace)
 
 
+@composite
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """`leaky_relu` with a learned slope: one, or one for each channel of axis 1."""
     channels = input.shape[1] if len(input.shape) > 1 else 1
@@ -66,16 +70,19 @@ def _exponential_unit(x: Tensor, scale: float, rate: float = 1.0) -> Tensor:
     return where(positive, x, pointwise.expm1(below if rate == 1 else below * rate) * scale)
 
 
+@composite
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`input` where it is positive, and `alpha * (exp(input) - 1)` elsewhere."""
     return delivered(input, _exponential_unit(input, alpha), inplace)
 
 
+@composite
 def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`input` where it is positive, and `alpha * (exp(input / alpha) - 1)` elsewhere."""
     return delivered(input, _exponential_unit(input, alpha, 1 / alpha), inplace)
 
 
+@composite
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """The self-normalising multiple of `elu`."""
     return delivered(input, _exponential_unit(input, _SELU_ALPHA) * _SELU_SCALE, inplace)
@@ -100,6 +107,7 @@ def logsigmoid(input: Tensor) -> Tensor:
     return (keep_where(negative, x) - where(negative, x, -x).exp().log1p()).to(input.dtype)
 
 
+@composite
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """`log(1 + exp(beta * input)) / beta`, or `input` where `beta * input > threshold`."""
     scaled = input if beta == 1 else input * beta
@@ -107,21 +115,25 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
     return where(scaled > threshold, input, curve if beta == 1 else curve / beta)
 
 
+@composite
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """`input * tanh(softplus(input))`."""
     return delivered(input, input * softplus(input).tanh(), inplace)
 
 
+@composite
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     """`input / 6 + 1 / 2`, clamped to [0, 1]."""
     return delivered(input, relu6(input + 3) / 6, inplace)
 
 
+@composite
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """`input * hardsigmoid(input)`."""
     return delivered(input, input * hardsigmoid(input), inplace)
 
 
+@composite
 def softsign(input: Tensor) -> Tensor:
     """`input / (1 + |input|)`."""
     return input / (input.abs() + 1)

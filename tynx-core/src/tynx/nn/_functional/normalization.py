@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from tynx._engine.composites import composite
 from tynx._engine.state import committing, no_grad
 from tynx._engine.tensor import Shape, Tensor
 from tynx._errors import ShapeError
@@ -128,6 +129,7 @@ def layer_norm(
     return reshape(result, shape=input.shape).to(input.dtype)
 
 
+@composite
 def rms_norm(
     input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
@@ -138,6 +140,7 @@ def rms_norm(
     return (x if weight is None else x * weight).to(input.dtype)
 
 
+@composite
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -158,6 +161,7 @@ def group_norm(
     return (x if bias is None else x + _per_channel(bias, x)).to(input.dtype)
 
 
+@composite
 def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tynx._dim import same, size_max
+from tynx._engine.composites import composite
 from tynx._engine.tensor import Shape, Tensor
 from tynx._errors import ShapeError
 from tynx._ops.arguments import as_shape
@@ -36,6 +37,7 @@ def _sources(mode: str, at: Tensor, size: int, before: int, after: int) -> Tenso
     return at % size if mode == "circular" else where(at < size, at.abs(), 2 * limit - at)
 
 
+@composite
 def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:

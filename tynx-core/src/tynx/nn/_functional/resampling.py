@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from tynx._dim import same, size_max
+from tynx._engine.composites import composite
 from tynx._engine.tensor import Tensor
 from tynx._errors import DTypeError, ShapeError
 from tynx._ops import creation, shapes
@@ -103,6 +104,7 @@ def _scaled(size: int, factor: float) -> int:
     return size * above // below if below <= 1024 else math.floor(size * factor)
 
 
+@composite
 def interpolate(
     input: Tensor,
     size: Sizes | None = None,
@@ -232,6 +234,7 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     return (base @ theta.mT).reshape(size[0], *spatial, rank)
 
 
+@composite
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     """Move channels into space: (…, c·r², h, w) becomes (…, c, h·r, w·r)."""
     r = upscale_factor
