@@ -5,18 +5,26 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tynx_onnx import backend as backend
-    from tynx_onnx._errors import InvalidModelError, NotTrainableError, UnsupportedOperatorError
-    from tynx_onnx._errors import ExportError
+    from tynx_onnx._convert.function import convert
+    from tynx_onnx._errors import (
+        ConversionError,
+        ExportError,
+        InvalidModelError,
+        NotTrainableError,
+        UnsupportedOperatorError,
+    )
     from tynx_onnx._export.function import export
     from tynx_onnx._interface import ValueInfo
     from tynx_onnx._loading import load, load_onnx
     from tynx_onnx._model import Model
+    from tynx_onnx._preprocess import preprocess
     from tynx_onnx._registry import register_operator
     from tynx_onnx._session import ModelMetadata, Session
     from tynx_onnx._training.report import BlockedGradient, TensorReport, TrainabilityReport
 
 __all__ = [
     "BlockedGradient",
+    "ConversionError",
     "ExportError",
     "InvalidModelError",
     "Model",
@@ -28,15 +36,18 @@ __all__ = [
     "UnsupportedOperatorError",
     "ValueInfo",
     "backend",
+    "convert",
     "export",
     "load",
     "load_onnx",
+    "preprocess",
     "register_operator",
 ]
 
 # Listing the backends imports every plugin, and must not pay for importing onnx.
 _HOMES = {
     "BlockedGradient": "_training.report",
+    "ConversionError": "_errors",
     "ExportError": "_errors",
     "InvalidModelError": "_errors",
     "Model": "_model",
@@ -48,9 +59,11 @@ _HOMES = {
     "UnsupportedOperatorError": "_errors",
     "ValueInfo": "_interface",
     "backend": "backend",
+    "convert": "_convert.function",
     "export": "_export.function",
     "load": "_loading",
     "load_onnx": "_loading",
+    "preprocess": "_preprocess",
     "register_operator": "_registry",
 }
 

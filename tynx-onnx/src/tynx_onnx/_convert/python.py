@@ -1,0 +1,271 @@
+"""The `tynx` and `torch` targets: `model.py` and its weights."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import keyword
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import save
+
+import tynx
+from tynx._capture.program import Value
+from tynx._dim import is_dynamic, same
+from tynx._dtypes import int64
+from tynx_onnx._convert import forms, idioms
+from tynx_onnx._convert.body import call, identifiers
+from tynx_onnx._convert.layers import Layer, Layers, operands, orient_linear_weights
+from tynx_onnx._convert.layout import wrapped
+from tynx_onnx._convert.names import Names
+from tynx_onnx._convert.network import Network, Rewriter, rewrite
+from tynx_onnx._convert.python_steps import (
+    HELPERS,
+    PythonBody,
+    eps_of,
+    per_axis,
+    window_options,
+)
+from tynx_onnx._traced import Step
+
+_KEYWORDS = (*keyword.kwlist, "self")
+_GLOBALS = ("F", "Model", "Tensor", "ValueError", "device", "float", "max", "min", "nn", "slice")
+_GLOBALS += ("torch", "tynx", *HELPERS)  # type: ignore[assignment]
+_ONLY_IN_TORCH_MODULES = (
+    *("T_destination", "bfloat16", "call_super_init", "compile", "cpu", "cuda", "dump_patches"),
+    *("get_extra_state", "ipu", "mtia", "set_extra_state", "set_submodule", "share_memory"),
+    *("to_empty", "type", "xpu", "double", "half", "register_module", "register_backward_hook"),
+    *("register_full_backward_hook", "register_full_backward_pre_hook"),
+    *("register_load_state_dict_post_hook", "register_load_state_dict_pre_hook"),
+    *("register_state_dict_post_hook", "register_state_dict_pre_hook"),
+)
+_MOVES_UNSIGNED = frozenset(
+    {"cast", "full", "reshape", "permute", "expand", "slice", "select", "concat", "eq", "ne"}
+)
+
+_LOADERS = {
+    "tynx": '''\
+def load() -> Model:
+    """The model with the weights that lie beside this file, in eval mode."""
+    model = Model()
+    model.load_state_dict(tynx.load(Path(__file__).with_name("model.safetensors")))
+    return model.eval()
+''',
+    "torch": '''\
+def load() -> Model:
+    """The model with the weights that lie beside this file, in eval mode."""
+    data = bytearray(Path(__file__).with_name("model.safetensors").read_bytes())
+    start = 8 + int.from_bytes(data[:8], "little")
+    entries = json.loads(data[8:start])
+    model = Model()
+    state = model.state_dict()
+    for name in state:
+        first, last = entries[name]["data_offsets"]
+        if first < last:
+            span = memoryview(data)[start + first : start + last]
+            flat = torch.frombuffer(span, dtype=DTYPES[entries[name]["dtype"]])
+            state[name] = flat.reshape(entries[name]["shape"])
+    model.load_state_dict(state)
+    return model.eval()
+''',
+}
+
+
+def write_module(lib: str, network: Network, folder: Path, name: str) -> None:
+    idioms.simplify(network, _is_whole)
+    rewrite(network, forms.explicit_padding(_takes_its_padding))
+    if lib == "torch":
+        rewrite(network, _unsigned_as_int64)
+    orient_linear_weights(network, transposed=True)
+    members = Names([*_KEYWORDS, *dir(tynx.nn.Module()), *_ONLY_IN_TORCH_MODULES])
+    layers = Layers(network, members, _parts)
+    body = PythonBody(lib, network, layers, Names([*_KEYWORDS, *_GLOBALS]))
+    forward = _forward(body)
+
+    state = {path: network.stored[value].array for value, path in layers.paths.items()}
+    dtypes = {path: str(value.dtype) for value, path in layers.paths.items()}
+    for layer in layers.all:
+        if layer.step.name == "batch_norm":
+            state[f"{layer.name}.num_batches_tracked"] = np.zeros((), np.int64)
+    state = {key: np.asarray(array, order="C") for key, array in state.items()}
+    (folder / "model.py").write_text(_source(body, forward, state), "ascii", newline="\n")
+    (folder / "model.safetensors").write_bytes(save(state))
+    if lib == "torch" and importlib.util.find_spec("torch"):
+        torch = importlib.import_module("torch")
+        tensors = {key: torch.from_numpy(array.copy()) for key, array in state.items()}
+        for key in (key for key, dtype in dtypes.items() if dtype == "bfloat16"):
+            tensors[key] = tensors[key].bfloat16()
+        torch.save(tensors, folder / "model.pth")
+
+
+def _is_whole(network: Network, step: Step) -> bool:
+    settings = step.settings
+    if step.name in ("conv", "conv_input_grad", "max_pool", "avg_pool"):
+        kernel = settings.get("kernel") or step.inputs[1].shape[2:]
+        if len(kernel) > 3 or is_dynamic(kernel) or not step.inputs[0].dtype.is_floating_point:
+            return False
+        if step.name == "avg_pool":
+            return set(settings["dilations"]) == {1}
+        return step.name != "conv_input_grad" or forms.output_padding(step) is not None
+    if step.name == "batch_norm":
+        return forms.has_fixed_statistics(network, step)
+    if step.name == "pad":  # PyTorch takes the value as a double.
+        return isinstance(settings["value"], float) or abs(settings["value"]) < 1 << 53
+    return step.name in forms.ALWAYS_WHOLE
+
+
+def _takes_its_padding(step: Step) -> bool:
+    before = step.settings["pads_before"]
+    limits = [k // 2 for k in step.settings["kernel"]] if "pool" in step.name else before
+    is_small = all(pad <= limit for pad, limit in zip(before, limits, strict=True))
+    return is_small and same(before, step.settings["pads_after"])
+
+
+def _unsigned_as_int64(rewriter: Rewriter, step: Step) -> Step | None:
+    """PyTorch stores uint16, uint32 and uint64, but computes little with them."""
+    wide = {value.dtype for value in step.inputs} & {"uint16", "uint32", "uint64"}
+    if not wide or step.name in _MOVES_UNSIGNED:
+        return None
+    # These give the same bits, whether the highest one is a sign or not.
+    ignores_sign = step.name in ("add", "sub", "mul", "matmul", "sum", "prod", "cumsum", "where")
+    ignores_sign |= step.name in ("take", "gather", "flip", "pad", "slice_assign", "shift_left")
+    if "uint64" in wide and not (ignores_sign or step.name.startswith("bitwise")):
+        raise rewriter.network.refusal(step, f"PyTorch has no {step.name} for uint64")
+    inputs = [
+        rewriter.emit("cast", [x], x.shape, int64, dtype=int64) if x.dtype in wide else x
+        for x in step.inputs
+    ]
+    (result,) = step.outputs
+    if result.dtype not in wide:
+        return step._replace(inputs=tuple(inputs))
+    computed = rewriter.emit(step.name, inputs, result.shape, int64, **step.settings)
+    return Step("cast", (computed,), step.outputs, {"dtype": result.dtype}, step.label)
+
+
+def _parts(step: Step) -> Sequence[str] | None:
+    if step.name == "batch_norm":
+        is_layer = len(step.inputs[0].shape) <= 5
+        return ("running_mean", "running_var", "weight", "bias") if is_layer else None
+    return ("weight", "bias")
+
+
+def _declaration(lib: str, layer: Layer) -> str:
+    step, weight = layer.step, layer.parts["weight"]
+    shape = [str(size) for size in weight.shape]
+    dtype = None if weight.dtype == "float32" else f"{lib}.{weight.dtype}"
+    bias = None if "bias" in layer.parts else "False"
+    if step.name == "linear":
+        return call("nn.Linear", shape[1], shape[0], bias=bias, dtype=dtype).text
+    if step.name == "take":
+        return call("nn.Embedding", *shape, dtype=dtype).text
+    if step.name == "layer_norm":
+        return call("nn.LayerNorm", *shape, eps=eps_of(step), dtype=dtype).text
+    if step.name == "batch_norm":
+        rank = max(len(operands(step)[0].shape) - 2, 1)
+        return call(f"nn.BatchNorm{rank}d", *shape, eps=eps_of(step), dtype=dtype).text
+    channels = [str(weight.shape[1] * step.settings["groups"]), shape[0]]
+    kind, channels = (
+        ("Conv", channels) if step.name == "conv" else ("ConvTranspose", channels[::-1])
+    )
+    kernel, options = per_axis(weight.shape[2:]) or "", window_options(step)
+    name = f"nn.{kind}{len(shape) - 2}d"
+    return call(name, *channels, kernel, **options, bias=bias, dtype=dtype).text
+
+
+def _constructor(body: PythonBody) -> list[str]:
+    lib, lines = body.lib, ["super().__init__()"]
+    lines += [f"self.{layer.name} = {_declaration(lib, layer)}" for layer in body.layers.all]
+    for value, name in body.layers.loose.items():
+        dtype = None if value.dtype == "float32" else f"{lib}.{value.dtype}"
+        blank = call(
+            f"{lib}.zeros", *(map(str, value.shape) if value.shape else ["()"]), dtype=dtype
+        )
+        if body.network.stored[value].trains:
+            lines.append(f"self.{name} = nn.Parameter({blank.text})")
+        else:
+            lines.append(f'self.register_buffer("{name}", {blank.text})')
+    if len(lines) == 1:
+        return []
+    indented = [part for line in lines for part in wrapped(line, 2)]
+    return ["    def __init__(self) -> None:", *indented, ""]
+
+
+def _result(body: PythonBody, value: Value) -> str:
+    # A caller who writes to a result must not change the model.
+    origin = value
+    while (step := body.makers.get(origin)) and step.name in idioms.MOVES:
+        origin = step.inputs[0]
+    return (
+        f"{body.receiver(value)}.clone()" if origin in body.network.stored else body.operand(value)
+    )
+
+
+def _forward(body: PythonBody) -> list[str]:
+    network = body.network
+    assignments, result = body.lay_out(", ".join(_result(body, v) for v in network.outputs))
+    lines = [*(f"{name} = {text}" for name, text in assignments), f"return {result or '()'}"]
+    code, preamble = "\n".join(lines), []
+    for value, axes in body.used_symbols(code).items():
+        name = body.parameters[value]
+        if len(axes) > 1 and list(axes) == list(range(len(axes))):
+            part = "" if len(axes) == len(value.shape) else f"[:{len(axes)}]"
+            preamble.append(f"{', '.join(axes.values())} = {name}.shape{part}")
+        else:
+            preamble += [f"{size} = {name}.shape[{axis}]" for axis, size in axes.items()]
+    if "device=device" in code:
+        first = next(iter(body.parameters.values()), None)
+        preamble.append(f"device = {first}.device" if first else "device = None")
+
+    parameters = ", ".join(["self", *(f"{name}: Tensor" for name in body.parameters.values())])
+    count = len(network.outputs)
+    returned = "Tensor" if count == 1 else f"tuple[{', '.join(['Tensor'] * count)}]"
+    returned = returned if 0 < count < 4 else "tuple[Tensor, ...]"
+    return [
+        *wrapped(f"def forward({parameters}) -> {returned}:", 1),
+        *_docstring(body),
+        *_checks(body),
+        *(part for line in (*preamble, *lines) for part in wrapped(line, 2)),
+    ]
+
+
+def _docstring(body: PythonBody) -> list[str]:
+    taken, given = body.documentation()
+    lines = ['"""Run the model.']
+    for title, entries in (("Args:", taken), ("Returns:", given)):
+        lines += ["", title, *(f"    {entry}" for entry in entries)] if entries else []
+    return [f"        {line}".rstrip() for line in (*lines, '"""')]
+
+
+def _checks(body: PythonBody) -> list[str]:
+    """Refuse other sizes on the axes that were fixed here, since the file would have taken them."""
+    lines, inputs = [], list(body.network.inputs)
+    for at in body.network.fixed:
+        name, size = body.parameters[inputs[at.input]], inputs[at.input].shape[at.axis]
+        message = f"expected {name} to have size {size} on axis {at.axis}"
+        lines.append(f"        if {name}.shape[{at.axis}] != {size}:")
+        lines += wrapped(f'raise ValueError("{message}")', 3)
+    return lines
+
+
+def _source(body: PythonBody, forward: list[str], state: dict[str, NDArray[Any]]) -> str:
+    lib = body.lib
+    model = "\n".join(["class Model(nn.Module):", *_constructor(body), *forward, ""])
+    words = identifiers(model)
+    helpers = [text.format(lib=lib) for name, text in HELPERS.items() if name in words]
+    imports = ["import json"] * (lib == "torch") + ["from pathlib import Path", "", f"import {lib}"]
+    imports += [f"import {lib}.nn.functional as F"] * ("F" in words)
+    imports.append(f"from {lib} import Tensor, nn")
+    if lib == "torch":
+        stored = sorted({array.dtype for array in state.values()}, key=str)
+        entries = [f'    "{_safetensors_name(dtype)}": torch.{dtype},' for dtype in stored]
+        imports += ["", "\n".join(["DTYPES = {", *entries, "}"]) if entries else "DTYPES = {}"]
+    head = '"""A model converted from ONNX. `load()` returns it with its weights."""\n\n'
+    return "\n\n".join([head + "\n".join(imports) + "\n", model, *helpers, _LOADERS[lib]])
+
+
+def _safetensors_name(dtype: np.dtype[Any]) -> str:
+    return "BOOL" if dtype.kind == "b" else f"{dtype.kind.upper()}{8 * dtype.itemsize}"
