@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 import tynx
 from tynx import Tensor
+from tynx._dim import is_dynamic
 from tynx._primitives.elementwise import where
 from tynx_onnx._dtypes import NARROW_STORAGE, array_dtype_name
 from tynx_onnx._operators.common import (
@@ -50,6 +51,8 @@ def range_(ctx: Context, start: float, limit: float, delta: float) -> Tensor:
     dtype = ctx.dtype(0)
     if "int" in dtype:
         return tynx.arange(start, limit, delta, dtype=dtype, device=ctx.device)
+    if is_dynamic(limit) and float(start).is_integer() and float(delta).is_integer():
+        return tynx.arange(int(start), limit, int(delta), device=ctx.device).to(dtype)
     start, delta = float(start), float(delta)
     count = max(math.ceil((float(limit) - start) / delta), 0)
     return tynx.tensor(start + np.arange(count) * delta, dtype, ctx.device)
