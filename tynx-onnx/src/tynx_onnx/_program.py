@@ -13,6 +13,9 @@ from tynx_onnx._segment import Segment, Tracing
 from tynx_onnx._steps import Environment, OperatorStep, Step, Weights
 from tynx_onnx._values import Value
 
+# Expecting these to vary saves the second trace that finding it out would cost.
+_DATA_DEPENDENT_AXIS = {"NonZero": 1, "NonMaxSuppression": 0}
+
 
 class Program:
     """A graph as a function of its inputs, and of the values it captures from enclosing graphs."""
@@ -71,6 +74,9 @@ class Planner:
     def step(self, node: Node) -> Step:
         lowering = _registry.find(node.domain, node.op_type, node.opset)
         if lowering is not None:
+            if node.op_type in _DATA_DEPENDENT_AXIS and node.outputs:
+                axis = _DATA_DEPENDENT_AXIS[node.op_type]
+                self.tracing.expect(node.outputs[0], False, {axis: node.outputs[0]})
             return OperatorStep(node, lowering)
         if _control_flow.handles(node):
             return _control_flow.OPERATORS[node.op_type](node, self.program)

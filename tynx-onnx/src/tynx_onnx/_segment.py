@@ -49,6 +49,7 @@ class Tracing:
             (name, False): tuple(axes.items()) for name, axes in dynamic_axes.items()
         }
         self._first_seen: dict[tuple[str, bool], Sequence[int]] = {}
+        self._inputs = set(dynamic_axes)
 
     def expect(self, name: str, on_host: bool, varying: Mapping[int, Hashable]) -> None:
         known = dict(self._varying.get((name, on_host), ()))
@@ -59,6 +60,8 @@ class Tracing:
         """Note a tensor's shape or a host array's elements, and say which of them vary."""
         key = (name, on_host)
         plain = sizes if current.trace is None else tuple(map(hint, sizes))
+        if on_host and key not in self._first_seen and self._is_from_data(name):
+            self.expect(name, on_host, {index: (name, index) for index in range(len(sizes))})
         first = self._first_seen.setdefault(key, plain)
         if first != plain or plain is not sizes:
             changed = {
@@ -68,6 +71,9 @@ class Tracing:
             }
             self.expect(name, on_host, changed)
         return self._varying.get(key, ())
+
+    def _is_from_data(self, name: str) -> bool:
+        return not (name in self.from_shapes or name in self._inputs or name in self.weights)
 
 
 class _OnDevice(NamedTuple):

@@ -23,6 +23,8 @@ from tynx_onnx._values import Known, Value, describe, known_sizes
 MAX_ELEMENTS = 64
 """Larger arrays are data, not shapes."""
 
+_EXACT_UP_TO = {"float32": 2**24, "float64": 2**53, "int32": 2**31 - 1, "int64": 2**63 - 1}
+
 RULES: dict[str, Lowering] = {}
 
 
@@ -56,7 +58,7 @@ def identity(data: Value) -> Value:
 
 
 def _like(array: Any, source: Known) -> Known:
-    if source.dtype in INTEGERS and getattr(array, "dtype", np.dtype(object)).hasobject:
+    if source.is_dynamic or (source.dtype in INTEGERS and array.dtype.hasobject):
         return known_sizes(array, source.dtype)
     return Known(np.asarray(array, source.array.dtype), source.dtype)
 
@@ -159,7 +161,12 @@ def _cast(data: Known, *, to: int, saturate: int = 1) -> Any:
     if target == data.dtype:
         return data
     if data.is_dynamic:
-        return Known(data.array, target) if target in ("int32", "int64") else NotImplemented
+        # A size stays an expression even as a float, so that a Range up to it does too.
+        limit = _EXACT_UP_TO.get(target, 0)
+        is_exact = all(
+            isinstance(size, int) and -limit <= size <= limit for size in data.array.flat
+        )
+        return Known(data.array, target) if limit and is_exact else NotImplemented
     if {data.dtype, target} <= INTEGERS | {"bool"}:
         return Known(data.array.astype(target))
     return NotImplemented

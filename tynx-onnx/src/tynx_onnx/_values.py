@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 import tynx
 from tynx import Tensor
+from tynx._dim import is_dynamic
 from tynx._engine.state import current
 from tynx_onnx._dtypes import NARROW_STORAGE, TENSOR_DTYPES, array_dtype_name, numpy_dtype
 
@@ -80,7 +81,7 @@ Value: TypeAlias = Tensor | Known | Narrow | list[Any] | None
 def known_sizes(sizes: Any, dtype: str = "int64") -> Known:
     """An integer, or nested lists or an array of them, any of which may be a `Dim`."""
     array = np.array(sizes, dtype=object)
-    if all(type(size) is int for size in array.flat):
+    if not any(map(is_dynamic, array.flat)):
         array = array.astype(dtype)
     return Known(array, dtype)
 
@@ -137,7 +138,8 @@ def as_array(value: Value) -> NDArray[Any]:
     """The value as an array of its own dtype, which must not be written. This pins sizes."""
     known = as_known(value)
     if known.is_dynamic:
-        return np.array([int(size) for size in known.array.flat], known.dtype).reshape(known.shape)
+        pinned = [int(size) if is_dynamic(size) else size for size in known.array.flat]
+        return np.array(pinned, known.dtype).reshape(known.shape)
     return known.array
 
 
