@@ -11,7 +11,7 @@ import numpy as np
 from tynx import _dtypes
 from tynx._devices import Device, as_device
 from tynx._engine.aliasing import assign
-from tynx._engine.state import no_grad, state_lock
+from tynx._engine.state import current, no_grad, state_lock
 from tynx._engine.tensor import Shape, Tensor
 from tynx._engine.tracing import graph_break, outside_trace
 from tynx._engine.transfer import download, upload
@@ -79,7 +79,7 @@ set_rng_state = default_generator.set_state
 
 def uniform(shape: Shape, device: Device, generator: Generator | None = None) -> Tensor:
     """One draw: float32 values in [0, 1), with 24 random bits each."""
-    state = (generator or default_generator)._state(device)
+    state = (generator or current.generator or default_generator)._state(device)
     with no_grad(), state_lock:
         drawn = state.clone()
         assign(state, state + upload(_NEXT_DRAW, device))
