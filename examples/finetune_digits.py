@@ -1,7 +1,7 @@
 """Fine-tune a pretrained ONNX model on new data, and save it as ONNX again.
 
-The model learnt MNIST. scikit-learn's digits (Alpaydin and Kaynak, UCI) are by other writers and are
-drawn in another way, so it misreads many of them until it is tuned.
+The model learnt MNIST. scikit-learn's digits (Alpaydin and Kaynak, UCI) are by other writers and
+are drawn in another way, so it misreads many of them until it is tuned.
 """
 
 import argparse

@@ -21,12 +21,12 @@ from tynx._engine.tensor import Tensor, wrap
 from tynx.backend import Buffer
 
 
-def _references(buffers: list[Buffer], index: int) -> int:
-    return sys.getrefcount(buffers[index])
+def _references(buffers: list[Buffer]) -> list[int]:
+    return list(map(sys.getrefcount, buffers))
 
 
 # Measured, because it differs between Python versions. The two more are the cell's and the table's.
-_UNSHARED = _references([object()], 0) + 2
+_UNSHARED = _references([object()])[0] + 2
 
 
 class Plan:
@@ -143,10 +143,11 @@ class Replay:
         plan, device = self.plan, self.capture.device
         if self._update:
             operands = [table[place] for place in plan.update_places]
+            counts = _references(operands)
             donated = [
                 index
                 for index, cell in plan.donations
-                if cell.buffer is operands[index] and _references(operands, index) == _UNSHARED
+                if counts[index] == _UNSHARED and cell.buffer is operands[index]
             ]
             table += run(self._update, operands, donated)
         for cell, place in plan.cell_writes:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+# `signal` wraps this module in enum conversions, which cost a small replay a tenth of its time.
+import _signal as signal  # type: ignore[import-not-found]
 import functools
 import os
-import signal
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
