@@ -1,0 +1,1 @@
+"""Exports modules as ONNX."""
