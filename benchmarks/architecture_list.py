@@ -136,6 +136,8 @@ def _decoder(model_class: str, pretrained: str, **cache: int) -> Architecture:
 
 _SMALL = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
 _SMALL |= {"intermediate_size": 1024}
+# With the default, a deep decoder's random output hardly depends on its input.
+_LIVELY = {"initializer_range": 0.05}
 _B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280, "image_size": 224}
 
 ARCHITECTURES = {
@@ -153,8 +155,8 @@ ARCHITECTURES = {
     "yolos": _vision("detection", "YolosForObjectDetection", config=_SMALL),
     "segformer": _vision("segmentation", "SegformerForSemanticSegmentation", dynamo=False),
     "deeplabv3": _vision("segmentation", "MobileNetV2ForSemanticSegmentation"),
-    "depth-anything": _vision("depth", "DepthAnythingForDepthEstimation"),
-    "glpn": _vision("depth", "GLPNForDepthEstimation", config={"initializer_range": 0.05}),
+    "depth-anything": _vision("depth", "DepthAnythingForDepthEstimation", config=_LIVELY),
+    "glpn": _vision("depth", "GLPNForDepthEstimation", config=_LIVELY),
     "distilbert": _text(
         "DistilBertForSequenceClassification",
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
@@ -166,7 +168,7 @@ ARCHITECTURES = {
     "deberta": _text("DebertaV2Model", config=_SMALL | {"relative_attention": True}, dynamo=False),
     "modernbert": _text("ModernBertModel", config=_SMALL),
     "t5": Architecture(
-        "translation", "T5ForConditionalGeneration", "text pair", "google-t5/t5-small"
+        "translation", "T5ForConditionalGeneration", "text pair", "google-t5/t5-small", dynamo=False
     ),
     "clip": Architecture(
         "image and text",

@@ -23,7 +23,7 @@ from benchmarks.inference import Feed, session_class
 from benchmarks.measure import Row, measure, relative_error
 
 _TOLERANCE = 1e-3
-_GRADIENT_TOLERANCE = 0.03
+_GRADIENT_TOLERANCE = 0.02
 _LAYOUT = "{:<16}{:<16}{:<12}{:>8}{:>10}{:>13}{:>13}{:>7}  {}"
 
 
@@ -53,15 +53,19 @@ def gradient_error(name: str) -> tuple[float, int]:
             raise AssertionError(f"{parameter_name} has no gradient")
         pairs.append((parameter, parameter.grad))
 
-    # The loss moves by a hundredth of the outputs' norm: above rounding, and still linear.
-    change = 0.01 * np.linalg.norm([np.linalg.norm(y.detach().numpy()) for y in outputs])
-    step = float(change / sum(np.square(grad.numpy(), dtype=np.float64).sum() for _, grad in pairs))
-    losses = []
-    for distance in (step, -2 * step):
-        for parameter, grad in pairs:
-            parameter.data.add_(grad * distance)
-        losses.append(_loss_in_onnx_runtime(model, feed))
-    error = abs((losses[0] - losses[1]) / (2 * change) - 1)
+    scale = np.linalg.norm([np.linalg.norm(y.detach().numpy()) for y in outputs])
+    slope = sum(np.square(grad.numpy(), dtype=np.float64).sum() for _, grad in pairs)
+    starts = [parameter.detach().clone() for parameter, _ in pairs]
+    # A long step crosses the kinks of ReLUs and a short one drowns in rounding, so try in turn.
+    for change in scale * np.array([1e-2, 1e-3, 1e-4, 1e-5]):
+        losses = []
+        for step in (change / slope, -change / slope):
+            for (parameter, grad), start in zip(pairs, starts, strict=True):
+                parameter.data.copy_(start + grad * float(step))
+            losses.append(_loss_in_onnx_runtime(model, feed))
+        error = abs((losses[0] - losses[1]) / (2 * change) - 1)
+        if error <= _GRADIENT_TOLERANCE:
+            break
     return float(error), sum(parameter.numel() for parameter, _ in pairs)
 
 
