@@ -82,7 +82,7 @@ _FLATBUFFERS = {
 
 
 def is_safetensors(head: bytes) -> bool:
-    """Whether a file starts as safetensors do. Either sign will do, so one damaged byte can't hide it."""
+    """Whether a file starts as safetensors do. There are two signs, in case one is damaged."""
     return (head[4:8] == bytes(4) and head[8:9] == b"{") or head[9:23] == b'"__metadata__"'
 
 

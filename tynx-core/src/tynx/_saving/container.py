@@ -52,12 +52,11 @@ class Stored(NamedTuple):
 
 
 def _encoded(value: Tensor | NDArray[Any]) -> memoryview:
-    array = download(value) if isinstance(value, Tensor) else value
-    if isinstance(value, Tensor) and value.dtype is _dtypes.bfloat16:
+    array: NDArray[Any] = download(value) if isinstance(value, Tensor) else np.asarray(value)
+    if value.dtype is _dtypes.bfloat16:
         array = (array.reshape(-1).view(np.uint32) >> 16).astype(np.uint16)
-    return (
-        np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data
-    )
+    flat = np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1)
+    return flat.view(np.uint8).data
 
 
 def write(
@@ -146,7 +145,7 @@ def read(data: bytes) -> tuple[dict[str, Stored], dict[str, str]]:
     if "tynx.sha256" in metadata or "tynx.format" in metadata:
         _verify(data, metadata)
     try:
-        entries = dict(safetensors.deserialize(data))
+        entries = dict(safetensors.deserialize(data))  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
         raise CheckpointError(f"it is truncated or damaged: {error}") from None
     return {name: _decoded(name, entries[name]) for name in sorted(entries)}, metadata

@@ -58,8 +58,8 @@ def load(
 
     A model gives a `Session`, or with `trainable="auto"` a module: see `tynx.onnx.load`.
 
-    A safetensors file gives what `tynx.save` stored or, from another tool, a state dict. Its tensors
-    go to the backend `map_location`, or the default one. Nothing is ever unpickled, so
+    A safetensors file gives what `tynx.save` stored or, from another tool, a state dict. Its
+    tensors go to the backend `map_location`, or the default one. Nothing is ever unpickled, so
     `weights_only` changes nothing.
     """
     if hasattr(source, "read"):

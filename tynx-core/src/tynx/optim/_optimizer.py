@@ -126,7 +126,7 @@ class Optimizer:
         return lambda: self._rates(self.param_groups[index].copy())
 
     def _slot(self, param: Tensor, name: str, start: int = 0) -> Tensor:
-        """One of a parameter's state tensors: older than any open trace, and beside the parameter."""
+        """A state tensor that is older than any open trace, and follows its parameter's moves."""
         state = self.state[param]
         shape, dtype = (param.shape, param.dtype) if name in self._slots else ((), _wide(param))
         slot: Tensor | None = state.get(name)

@@ -57,7 +57,7 @@ class SGD(Optimizer):
         if group["momentum"]:
             fresh = direction
             if group["dampening"] or "step" in self.state[param]:
-                # The first gradient is not dampened. A tensor says which is first, so one graph serves.
+                # The first gradient is not dampened. A tensor counts, so that one graph serves.
                 started = self.state[param].get("momentum_buffer") is not None
                 step = self._slot(param, "step", start=int(started))
                 fresh = where(step > 0, kept * direction, direction)

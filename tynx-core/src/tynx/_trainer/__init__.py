@@ -1,0 +1,1 @@
+"""The Trainer: an optional training loop."""
