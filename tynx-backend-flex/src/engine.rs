@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use tynx_burn::{Buffers, BurnEngine, Combine, DType, Engine, Graph, Op, Result, Spec, Step};
 
 use crate::kernels::copy::copy;
-use crate::kernels::elementwise::{self, Function, Link};
+use crate::kernels::elementwise::{self, Function, Link, integers};
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::rows::{self, Softmax};
 use crate::kernels::{adam, attention, conv, matmul, movement, pool, random, reduce};
@@ -104,6 +104,9 @@ impl Cpu {
         }
         if let Some(function) = Function::of(op, dtype) {
             return elementwise::run(&[Link { function, slots: [0, 1, 2] }], &mut inputs, spec);
+        }
+        if integers::takes(op, dtype, spec.dtype) {
+            return integers::run(op, &inputs, spec);
         }
         let float = dtype == DType::F32;
         macro_rules! with {

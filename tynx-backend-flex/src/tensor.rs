@@ -4,7 +4,7 @@
 //! other kernels keep the order of their operand. Every index of a tensor lies in its storage,
 //! since the view methods take only settings that `Op::infer` has passed.
 
-use std::ops::Range;
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -22,7 +22,11 @@ struct Storage {
     cache: Cache,
 }
 
-pub struct Tensor {
+/// One pointer, since calls clone and move tensors far more often than they make them.
+#[derive(Clone)]
+pub struct Tensor(Arc<View>);
+
+pub struct View {
     storage: Arc<Storage>,
     pub spec: Spec,
     /// In elements, as is `offset`.
@@ -37,7 +41,23 @@ impl Array for Tensor {
     }
 }
 
-impl Clone for Tensor {
+impl Deref for Tensor {
+    type Target = View;
+
+    #[inline]
+    fn deref(&self) -> &View {
+        &self.0
+    }
+}
+
+impl DerefMut for Tensor {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut View {
+        Arc::make_mut(&mut self.0)
+    }
+}
+
+impl Clone for View {
     #[inline]
     fn clone(&self) -> Self {
         let strides = Strides::from_slice(&self.strides);
@@ -53,7 +73,11 @@ impl Clone for Tensor {
 /// The strides of dense memory whose axes come in `order`, the outermost first.
 #[inline]
 pub fn dense_strides(shape: &[usize], order: impl DoubleEndedIterator<Item = usize>) -> Strides {
-    let mut strides = Strides::from_elem(0, shape.len());
+    // Filling a whole inline array is a few stores, where `from_elem` calls `memset`.
+    let mut strides = match shape.len() {
+        rank @ ..=6 => Strides::from_buf_and_len([0; 6], rank),
+        rank => Strides::from_elem(0, rank),
+    };
     let mut stride = 1;
     for axis in order.rev() {
         strides[axis] = stride;
@@ -73,12 +97,8 @@ impl Tensor {
     pub fn empty_in(spec: &Spec, order: impl DoubleEndedIterator<Item = usize>) -> Result<Self> {
         let storage =
             Arc::new(Storage { block: Block::new(spec.bytes())?, cache: Cache::default() });
-        Ok(Self {
-            storage,
-            spec: spec.clone(),
-            strides: dense_strides(&spec.shape, order),
-            offset: 0,
-        })
+        let strides = dense_strides(&spec.shape, order);
+        Ok(Self(Arc::new(View { storage, spec: spec.clone(), strides, offset: 0 })))
     }
 
     #[inline]
@@ -153,9 +173,10 @@ impl Tensor {
             .slice_mut()
     }
 
-    /// Whether it fills its storage, which has no more than `handles` handles.
+    /// Whether it fills its storage, is the only view of it, and has no more than `handles` handles.
     pub fn is_exclusive(&self, handles: usize) -> bool {
-        let exclusive = Arc::strong_count(&self.storage) <= handles
+        let exclusive = Arc::strong_count(&self.0) <= handles
+            && Arc::strong_count(&self.storage) == 1
             && self.storage.block.bytes() == self.spec.bytes()
             && self.is_dense_in(&self.order());
         // Pairs with the release of a handle dropped on another thread, as `Arc::get_mut` does.
@@ -260,8 +281,9 @@ impl Tensor {
     }
 
     pub fn permute(mut self, axes: &[usize]) -> Self {
-        self.strides = axes.iter().map(|&axis| self.strides[axis]).collect();
-        self.spec.shape = axes.iter().map(|&axis| self.spec.shape[axis]).collect();
+        let view = &mut *self;
+        view.strides = axes.iter().map(|&axis| view.strides[axis]).collect();
+        view.spec.shape = axes.iter().map(|&axis| view.spec.shape[axis]).collect();
         self
     }
 
@@ -293,9 +315,12 @@ impl Tensor {
     /// Keeps `size` elements of one axis, `step` apart.
     pub fn narrow(mut self, axis: usize, start: usize, size: usize, step: usize) -> Self {
         assert!(size > 0 && start + (size - 1) * step < self.spec.shape[axis]);
-        self.offset += start as isize * self.strides[axis];
-        self.strides[axis] *= if size > 1 { step as isize } else { 1 };
-        self.spec.shape[axis] = size;
+        if size < self.spec.shape[axis] {
+            let view = &mut *self;
+            view.offset += start as isize * view.strides[axis];
+            view.strides[axis] *= if size > 1 { step as isize } else { 1 };
+            view.spec.shape[axis] = size;
+        }
         self
     }
 

@@ -15,8 +15,9 @@ use std::time::{Duration, Instant};
 use tynx_burn::{Error, Result, bail, ensure, guard};
 
 const MAX_THREADS: usize = 1024;
-/// How long an idle worker looks for work before it parks.
-const SPIN_TIME: Duration = Duration::from_micros(300);
+/// How long an idle worker looks for work before it parks, and before it offers its core to others.
+const SPIN_TIME: Duration = Duration::from_micros(1000);
+const YIELD_TIME: Duration = Duration::from_micros(30);
 /// The least work worth a task of its own, in elements of a simple loop.
 const GRAIN: usize = 16 << 10;
 
@@ -128,23 +129,29 @@ impl Shared {
     }
 
     fn await_job(&self, seen: usize) -> usize {
-        let mut idle_since = Instant::now();
         loop {
-            for _ in 0..64 {
-                let epoch = self.epoch.0.load(Acquire);
-                if epoch != seen {
-                    return epoch;
+            // Only time on the core counts. A worker woken on the caller's own core thus stays
+            // runnable, and the scheduler moves it.
+            let mut spun = Duration::ZERO;
+            while spun < SPIN_TIME {
+                let start = Instant::now();
+                for _ in 0..128 {
+                    let epoch = self.epoch.0.load(Acquire);
+                    if epoch != seen {
+                        return epoch;
+                    }
+                    std::hint::spin_loop();
                 }
-                std::hint::spin_loop();
-            }
-            if idle_since.elapsed() > SPIN_TIME {
-                self.parked.fetch_add(1, SeqCst);
-                if self.epoch.0.load(SeqCst) == seen {
-                    thread::park();
+                if spun > YIELD_TIME {
+                    thread::yield_now();
                 }
-                self.parked.fetch_sub(1, SeqCst);
-                idle_since = Instant::now();
+                spun += start.elapsed().min(YIELD_TIME);
             }
+            self.parked.fetch_add(1, SeqCst);
+            if self.epoch.0.load(SeqCst) == seen {
+                thread::park();
+            }
+            self.parked.fetch_sub(1, SeqCst);
         }
     }
 

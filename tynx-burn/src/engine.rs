@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use crate::{DType, Graph, Op, Result, Spec, Specs, Step, bail, ensure};
 
 /// The operands or the results of one kernel.
-pub type Buffers<T> = SmallVec<[T; 3]>;
+pub type Buffers<T> = SmallVec<[T; 4]>;
 
 /// A cheaply cloned handle on an immutable array.
 pub trait Array: Clone + Send + Sync + 'static {

@@ -11,6 +11,17 @@ pub const MAX_RANK: usize = 32;
 /// A shape, or one number for each of some axes.
 pub type Dims = SmallVec<[usize; 6]>;
 
+/// Copies `sizes` without the call of `memcpy` that `from_slice` makes.
+#[inline]
+pub(crate) fn dims(sizes: &[usize]) -> Dims {
+    match sizes.len() {
+        len @ ..=6 => {
+            Dims::from_buf_and_len(std::array::from_fn(|i| if i < len { sizes[i] } else { 0 }), len)
+        }
+        _ => Dims::from_slice(sizes),
+    }
+}
+
 macro_rules! dtypes {
     ($($variant:ident $name:literal $size:literal),+) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -123,7 +134,7 @@ pub struct Spec {
 }
 
 impl Clone for Spec {
-    // The derived one copies the shape an element at a time.
+    // The derived one grows the shape an element at a time.
     #[inline]
     fn clone(&self) -> Self {
         Self::new(&self.shape, self.dtype)
@@ -133,7 +144,7 @@ impl Clone for Spec {
 impl Spec {
     #[inline]
     pub fn new(shape: &[usize], dtype: DType) -> Self {
-        Self { shape: Dims::from_slice(shape), dtype }
+        Self { shape: dims(shape), dtype }
     }
 
     #[inline]
@@ -182,7 +193,7 @@ impl fmt::Display for Spec {
 #[inline]
 pub fn broadcast(a: &[usize], b: &[usize]) -> Result<Dims> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
-    let mut shape = Dims::from_slice(long);
+    let mut shape = dims(long);
     for (size, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
         if *size == 1 {
             *size = other;

@@ -5,10 +5,10 @@ use std::ops::Range;
 use tynx_burn::{Buffers, Result, Spec};
 
 use super::gemm::{Matrix, Right, Stack, Target, multiply};
-use super::rows::{softmax_backward_in_place, softmax_in_place};
+use super::rows::{softmax_backward_in_place, softmax_of};
 use crate::axis::Axis;
 use crate::memory::Scratch;
-use crate::simd::{Simd, steps, vectorized};
+use crate::simd::{Simd, vectorized};
 use crate::tensor::Tensor;
 use crate::threads::{SyncPtr, parallel_ranges};
 
@@ -93,19 +93,11 @@ impl Attention {
     }
 
     fn probabilities(&self, head: usize, queries: &Range<usize>) -> Scratch {
-        let (mut scores, keys) =
-            (self.score(&self.q, &self.k, head, queries), self.score_columns.len());
-        for (query, row) in
-            queries.clone().zip(scores.chunks_exact_mut(self.score_rows.step as usize))
-        {
-            let mask = self.mask.as_ref().map(|(_, mask)| {
-                // SAFETY: the mask's rows are contiguous, one for each head and query, and it is alive.
-                unsafe {
-                    std::slice::from_raw_parts(from_row(mask.matrix(head), query).start, keys)
-                }
-            });
-            normalize(&mut row[..keys], self.scale, mask);
-        }
+        let mut scores = self.score(&self.q, &self.k, head, queries);
+        let mask = self.mask.as_ref().map(|(_, mask)| from_row(mask.matrix(head), queries.start));
+        let rows = &mut scores[..queries.len() * self.score_rows.step as usize];
+        // SAFETY: the mask is alive, and has a contiguous row of keys for each head and query.
+        unsafe { normalize(self, rows, mask) };
         scores
     }
 
@@ -125,18 +117,32 @@ fn target(result: &Stack, head: usize, row: usize) -> Target<'_> {
     Target::new(from_row(result.matrix(head), row).start.cast_mut(), &result.rows)
 }
 
-vectorized!(fn normalize(row: &mut [f32], scale: f32, mask: Option<&[f32]>) = normalize_with);
+vectorized!(unsafe fn normalize(attention: &Attention, scores: &mut [f32], mask: Option<Matrix>) = normalize_with);
 
 #[inline(always)]
-fn normalize_with<V: Simd>(row: &mut [f32], scale: f32, mask: Option<&[f32]>) {
-    for i in steps::<V>(row.len()) {
-        let scaled = V::read(&row[i..]) * V::splat(scale);
-        match mask {
-            Some(mask) => (scaled + V::read(&mask[i..])).write(&mut row[i..]),
-            None => scaled.write(&mut row[i..]),
-        }
-    }
-    softmax_in_place::<V>(row);
+unsafe fn normalize_with<V: Simd>(attention: &Attention, scores: &mut [f32], mask: Option<Matrix>) {
+    let (stride, keys, scale) = (
+        attention.score_rows.step as usize,
+        attention.score_columns.len(),
+        V::splat(attention.scale),
+    );
+    let mask = mask.map(|mask| (mask.start, mask.rows.step));
+    softmax_of(
+        scores,
+        stride,
+        keys,
+        #[inline(always)]
+        |query, at, row| {
+            let added = match mask {
+                // SAFETY: the caller vouches for this query's row.
+                Some((start, step)) => unsafe {
+                    V::load_up_to(start.offset(query as isize * step).add(at.start), at.len())
+                },
+                None => V::zero(),
+            };
+            V::read(&row[at]) * scale + added
+        },
+    );
 }
 
 vectorized!(fn score_gradient(g: &mut [f32], y: &[f32], scale: f32) = softmax_backward_in_place);

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use tynx_burn::{DType, Dims, Result, Spec};
 
+use super::elementwise::apply;
 use super::epilogue::Epilogue;
-use super::gemm::micro::Kernels;
-use super::gemm::{Product, Stack};
+use super::gemm::micro::{Kernels, Panel};
+use super::gemm::{Finish, Product, Stack};
 use crate::axis::Axis;
 use crate::memory::Block;
 use crate::packed::Form;
@@ -40,29 +41,91 @@ fn stacks(a: &Tensor, b: &Tensor, c: &Tensor) -> [Stack; 3] {
     ]
 }
 
-pub fn matmul(a: &Tensor, b: &Tensor, mut epilogue: Epilogue, spec: &Spec) -> Result<Tensor> {
-    let result = Tensor::empty(spec)?;
-    let finish = epilogue.finish(&(0..spec.rank()).collect::<Dims>())?;
-    let [left, right, target] = &stacks(a, b, &result);
-    // SAFETY: the stacks walk their tensors' own indices, the result is new, and the finish is laid
-    // out for it.
-    unsafe {
-        // Small and in order, B is as good as packed.
-        let plain = right.columns.is_contiguous()
-            && right.columns.run == Kernels::get().padded(right.columns.run)
-            && right.columns.run <= 64;
-        let packed = if plain || right.batch.len() > 1 {
-            None
-        } else {
-            b.packed(&[Form::Panels as isize], || right.pack())?
-        };
-        Product {
-            packed: packed.as_deref(),
-            finish,
-            function: epilogue.function,
-            ..Product::new(left, right, target)
+/// Whether B's rows are one panel of whole vectors, which is as good as packed.
+#[inline]
+fn is_panel(b: &Tensor) -> bool {
+    let (kernels, (columns, step)) = (Kernels::get(), b.dim(b.rank() - 1));
+    step == 1 && columns <= kernels.width && columns == kernels.padded(columns)
+}
+
+/// The panels of a matrix `b`, if they are worth keeping.
+#[inline]
+fn kept_panels(b: &Tensor) -> Result<Option<Arc<Block>>> {
+    let last = b.rank() - 1;
+    b.packed(&[Form::Panels as isize], || {
+        let (rows, columns) = (b.axis(last - 1..last), b.axis(last..last + 1));
+        // SAFETY: the stack walks the indices of `b`.
+        unsafe {
+            Stack { start: SyncPtr(b.ptr()), batch: Axis::strided(1, 1), rows, columns }.pack()
         }
-        .run()?;
+    })
+}
+
+/// One row times a small matrix, as in a policy or a recurrent cell. Setting up a general product
+/// would take longer than this does.
+///
+/// # Safety
+/// `panels` must hold `b` as packed, `result` must be new, and `finish` laid out for it.
+#[inline]
+unsafe fn multiply_row(a: &Tensor, panels: *const f32, finish: Finish, result: &Tensor) {
+    let (kernels, (depth, a_step), columns) =
+        (Kernels::get(), a.dim(a.rank() - 1), result.spec.count());
+    for column in (0..columns).step_by(kernels.width) {
+        let count = kernels.width.min(columns - column);
+        let panel = Panel {
+            a: a.ptr(),
+            a_step,
+            segments: &[(0, depth)],
+            b: panels.wrapping_add(column * depth),
+            b_step: kernels.padded(count),
+            columns: count,
+            c: result.ptr::<f32>().wrapping_add(column),
+            accumulate: false,
+            finish: finish.moved(0, column),
+            integer: false,
+            next: std::ptr::null(),
+        };
+        // SAFETY: the caller vouches for the panels and the result, and `a` has one row of `depth`.
+        unsafe { kernels.sweep(&panel, &[0], &[0]) };
+    }
+}
+
+pub fn matmul(a: &Tensor, b: &Tensor, mut epilogue: Epilogue, spec: &Spec) -> Result<Tensor> {
+    const SMALL_MATRIX: usize = 16 << 10;
+    let (result, rank) = (Tensor::empty(spec)?, spec.rank());
+    let order = if epilogue.residual.is_some() { (0..rank).collect() } else { Dims::new() };
+    let finish = epilogue.finish(&order)?;
+    let is_matrix = (0..rank - 2).all(|axis| b.broadcast_stride(axis, rank) == 0);
+    let in_place = is_panel(b) && b.strides[b.rank() - 2] == spec.shape[rank - 1] as isize;
+    let packed = if is_matrix && !in_place { kept_panels(b)? } else { None };
+    let panels = packed.as_ref().map(|block| block.ptr::<f32>()).or(in_place.then(|| b.ptr()));
+    let (columns, depth) = (spec.shape[rank - 1], a.shape()[a.rank() - 1]);
+    // SAFETY: the panels and the stacks are those of these tensors, the result is new, and the
+    // finish is laid out for it.
+    unsafe {
+        match panels {
+            Some(panels)
+                if spec.count() == columns
+                    && columns * depth <= SMALL_MATRIX
+                    && depth <= Kernels::get().depth =>
+            {
+                multiply_row(a, panels, finish, &result);
+                if let Some(function) = epilogue.function {
+                    apply(function, &[result.ptr::<f32>().cast_const(); 3], result.ptr(), columns);
+                }
+            }
+            _ => {
+                let [left, right, target] = &stacks(a, b, &result);
+                let product = Product::new(left, right, target);
+                Product {
+                    packed: packed.as_deref(),
+                    finish,
+                    function: epilogue.function,
+                    ..product
+                }
+                .run()?;
+            }
+        }
     }
     Ok(result)
 }
@@ -74,7 +137,7 @@ fn widen(byte: u8, dtype: DType) -> i16 {
 /// `x - zeros` as pairs of `i16` along the last axis, which is padded with a zero if it is odd.
 /// `zeros` has one element, or one for each row of a matrix.
 fn pairs(x: Tensor, zeros: &[u8]) -> Result<Tensor> {
-    let (x, mut spec) = (x.clone().contiguous()?, x.spec);
+    let (mut spec, x) = (x.spec.clone(), x.contiguous()?);
     let (last, dtype) = (spec.rank() - 1, spec.dtype);
     let (depth, width) = (spec.shape[last], spec.shape[last].next_multiple_of(2));
     (spec.shape[last], spec.dtype) = (width / 2, DType::I32);

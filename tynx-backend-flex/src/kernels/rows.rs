@@ -1,56 +1,95 @@
 //! Softmax and layer norm, with their gradients.
 
+use std::ops::Range;
+
 use tynx_burn::{Buffers, Reduce, Result, Spec};
 
 use super::reduce::{reduce, with_last};
-use crate::simd::{Simd, math, steps, vectorized};
+use crate::simd::{Simd, for_vectors, math, vectorized};
 use crate::tensor::Tensor;
 use crate::threads::{SyncPtr, parallel_ranges, parallel_rows};
 
-/// The greatest element of `row`, in each lane. A NaN may be missed; it spoils the row's sum anyway.
+/// The greatest `value` of the vectors over `len` elements, in each lane. A NaN may be missed; it
+/// spoils the row's sum anyway.
 #[inline(always)]
-fn peak<V: Simd>(row: &[f32]) -> V {
+fn peak_over<V: Simd>(len: usize, mut value: impl FnMut(Range<usize>) -> V) -> V {
     let least = V::splat(f32::NEG_INFINITY);
     let mut peak = least;
-    for part in row.chunks(V::LANES) {
-        peak = peak.max(V::read_or(part, least));
-    }
+    for_vectors::<V>(
+        0..len,
+        #[inline(always)]
+        |at| peak = peak.max(value(at.clone()).first_or(at.len(), least)),
+    );
     peak.fold(
         #[inline(always)]
         |a, b| a.max(b),
     )
 }
 
-/// Sums `term` of each vector's start over `len` elements, into each lane. Blocks keep it accurate.
+/// Sums `term` of the vectors over `len` elements, into each lane. Blocks keep it accurate.
 #[inline(always)]
-fn sum_over<V: Simd>(len: usize, mut term: impl FnMut(usize) -> V) -> V {
+fn sum_over<V: Simd>(len: usize, mut term: impl FnMut(Range<usize>) -> V) -> V {
     const BLOCK: usize = 512;
     let mut total = V::zero();
-    for start in (0..len).step_by(BLOCK) {
+    for block in 0..len.div_ceil(BLOCK) {
         let mut sum = V::zero();
-        for i in steps::<V>(BLOCK.min(len - start)).map(|i| start + i) {
-            sum = sum + term(i).first_or(len - i, V::zero());
-        }
+        let range = block * BLOCK..len.min((block + 1) * BLOCK);
+        for_vectors::<V>(
+            range,
+            #[inline(always)]
+            |at| sum = sum + term(at.clone()).first_or(at.len(), V::zero()),
+        );
         total = total + sum;
     }
     total.total()
 }
 
+/// Writes the softmax of each row of `width`, `stride` apart. `logits` is given a row's index, a
+/// range of its columns, and the row as it was.
 #[inline(always)]
-pub fn softmax_in_place<V: Simd>(row: &mut [f32]) {
-    let peak = peak::<V>(row);
-    let sum = sum_over(
-        row.len(),
-        #[inline(always)]
-        |i| {
-            let weight = math::decay(V::read(&row[i..]) - peak);
-            weight.write(&mut row[i..]);
-            weight
-        },
-    );
-    let scale = V::splat(1.0) / sum;
-    for part in row.chunks_mut(V::LANES) {
-        (V::read(part) * scale).write(part);
+pub fn softmax_of<V: Simd>(
+    rows: &mut [f32],
+    stride: usize,
+    width: usize,
+    logits: impl Fn(usize, Range<usize>, &[f32]) -> V,
+) {
+    // Each pass over a short row waits on the last, so a group of rows takes them side by side.
+    const GROUP: usize = 8;
+    let group_rows = if width <= 1024 { GROUP } else { 1 };
+    for (index, group) in rows.chunks_mut(group_rows * stride).enumerate() {
+        let mut totals = [V::zero(); GROUP];
+        for (i, (row, peak)) in group.chunks_exact_mut(stride).zip(&mut totals).enumerate() {
+            let row = &mut row[..width];
+            *peak = peak_over(
+                width,
+                #[inline(always)]
+                |at| {
+                    let logits = logits(index * group_rows + i, at.clone(), row);
+                    logits.write(&mut row[at]);
+                    logits
+                },
+            );
+        }
+        for (row, total) in group.chunks_exact_mut(stride).zip(&mut totals) {
+            let (row, peak) = (&mut row[..width], *total);
+            *total = sum_over(
+                width,
+                #[inline(always)]
+                |at| {
+                    let weight = math::decay(V::read(&row[at.clone()]) - peak);
+                    weight.write(&mut row[at]);
+                    weight
+                },
+            );
+        }
+        for (row, total) in group.chunks_exact_mut(stride).zip(totals) {
+            let (row, scale) = (&mut row[..width], V::splat(1.0) / total);
+            for_vectors::<V>(
+                0..width,
+                #[inline(always)]
+                |at| (V::read(&row[at.clone()]) * scale).write(&mut row[at]),
+            );
+        }
     }
 }
 
@@ -61,11 +100,16 @@ pub fn softmax_backward_in_place<V: Simd>(g: &mut [f32], y: &[f32], scale: f32) 
     let dot = sum_over(
         g.len(),
         #[inline(always)]
-        |i| V::read(&g[i..]) * V::read(&y[i..]),
+        |at| V::read(&g[at.clone()]) * V::read(&y[at.clone()]),
     );
-    for i in steps::<V>(g.len()) {
-        ((V::read(&g[i..]) - dot) * V::read(&y[i..]) * V::splat(scale)).write(&mut g[i..]);
-    }
+    for_vectors::<V>(
+        0..g.len(),
+        #[inline(always)]
+        |at| {
+            ((V::read(&g[at.clone()]) - dot) * V::read(&y[at.clone()]) * V::splat(scale))
+                .write(&mut g[at]);
+        },
+    );
 }
 
 #[derive(Clone, Copy)]
@@ -91,29 +135,48 @@ vectorized!(fn softmax_rows(kind: Softmax, x: &[f32], y: &[f32], out: &mut [f32]
 
 #[inline(always)]
 fn softmax_rows_with<V: Simd>(kind: Softmax, x: &[f32], y: &[f32], out: &mut [f32], width: usize) {
+    if let Softmax::Plain = kind {
+        return softmax_of(
+            out,
+            width,
+            width,
+            #[inline(always)]
+            |row, at, _| V::read(&x[row * width..][at]),
+        );
+    }
     for (out, (x, y)) in
         out.chunks_exact_mut(width).zip(x.chunks_exact(width).zip(y.chunks_exact(width)))
     {
         match kind {
-            Softmax::Plain => {
-                out.copy_from_slice(x);
-                softmax_in_place::<V>(out);
-            }
             Softmax::Backward => {
                 out.copy_from_slice(x);
                 softmax_backward_in_place::<V>(out, y, 1.0);
             }
-            Softmax::Log => {
-                let peak = peak::<V>(x);
-                let sum = sum_over(
+            _ => {
+                let peak = peak_over(
                     width,
                     #[inline(always)]
-                    |i| math::decay(V::read(&x[i..]) - peak),
+                    |at| V::read(&x[at]),
                 );
-                let log = V::splat(sum.lanes()[0].ln());
-                for i in steps::<V>(width) {
-                    (V::read(&x[i..]) - peak - log).write(&mut out[i..]);
-                }
+                // The peaks are counted apart, so that a sum of barely over 1 keeps its small part.
+                let mut peaks = V::zero();
+                let rest = sum_over(
+                    width,
+                    #[inline(always)]
+                    |at| {
+                        let below = V::read_or(&x[at.clone()], V::splat(f32::NEG_INFINITY)) - peak;
+                        peaks = peaks + V::select(below.eq(V::zero()), V::splat(1.0), V::zero());
+                        V::select(below.eq(V::zero()), V::zero(), math::decay(below))
+                    },
+                );
+                let log = V::splat((rest + (peaks.total() - V::splat(1.0))).lanes()[0].ln_1p());
+                for_vectors::<V>(
+                    0..width,
+                    #[inline(always)]
+                    |at| {
+                        (V::read(&x[at.clone()]) - peak - log).write(&mut out[at]);
+                    },
+                );
             }
         }
     }
@@ -126,13 +189,13 @@ fn moments<V: Simd>(row: &[f32], eps: f32) -> (V, V) {
     let mean = sum_over(
         row.len(),
         #[inline(always)]
-        |i| V::read(&row[i..]),
+        |at| V::read(&row[at.clone()]),
     ) / count;
     let squares = sum_over(
         row.len(),
         #[inline(always)]
-        |i| {
-            let deviation = V::read(&row[i..]) - mean;
+        |at| {
+            let deviation = V::read(&row[at.clone()]) - mean;
             deviation * deviation
         },
     );
@@ -163,11 +226,15 @@ fn normalize_rows_with<V: Simd>(
     let bias = &bias[..width];
     for (out, x) in out.chunks_exact_mut(width).zip(x.chunks_exact(width)) {
         let (mean, scale) = moments::<V>(x, eps);
-        for i in steps::<V>(width) {
-            ((V::read(&x[i..]) - mean) * scale)
-                .mul_add(V::read(&weight[i..]), V::read(&bias[i..]))
-                .write(&mut out[i..]);
-        }
+        for_vectors::<V>(
+            0..width,
+            #[inline(always)]
+            |at| {
+                ((V::read(&x[at.clone()]) - mean) * scale)
+                    .mul_add(V::read(&weight[at.clone()]), V::read(&bias[at.clone()]))
+                    .write(&mut out[at]);
+            },
+        );
     }
 }
 
@@ -201,7 +268,7 @@ pub fn layer_norm_backward([g, x, weight]: [Tensor; 3], eps: f32) -> Result<Buff
         }
     });
     let total = |sums| reduce(Reduce::Sum, sums, &[0], &weight.spec);
-    Ok(Buffers::from_buf([dx, total(weight_sums)?, total(bias_sums)?]))
+    Ok(Buffers::from_iter([dx, total(weight_sums)?, total(bias_sums)?]))
 }
 
 vectorized!(fn normalize_backward(g: &[f32], x: &[f32], weight: &[f32], eps: f32, out: [&mut [f32]; 3]) = normalize_backward_with);
@@ -225,18 +292,28 @@ fn normalize_backward_with<V: Simd>(
         let shift = sum_over(
             width,
             #[inline(always)]
-            |i| V::read(&g[i..]) * V::read(&weight[i..]),
+            |at| V::read(&g[at.clone()]) * V::read(&weight[at.clone()]),
         ) / count;
         let slope = sum_over(
             width,
             #[inline(always)]
-            |i| V::read(&g[i..]) * V::read(&weight[i..]) * ((V::read(&x[i..]) - mean) * scale),
+            |at| {
+                V::read(&g[at.clone()])
+                    * V::read(&weight[at.clone()])
+                    * ((V::read(&x[at.clone()]) - mean) * scale)
+            },
         ) / count;
-        for i in steps::<V>(width) {
-            let (g, normal) = (V::read(&g[i..]), (V::read(&x[i..]) - mean) * scale);
-            ((g * V::read(&weight[i..]) - shift - normal * slope) * scale).write(&mut dx[i..]);
-            g.mul_add(normal, V::read(&dw[i..])).write(&mut dw[i..]);
-            (g + V::read(&db[i..])).write(&mut db[i..]);
-        }
+        for_vectors::<V>(
+            0..width,
+            #[inline(always)]
+            |at| {
+                let (g, normal) =
+                    (V::read(&g[at.clone()]), (V::read(&x[at.clone()]) - mean) * scale);
+                ((g * V::read(&weight[at.clone()]) - shift - normal * slope) * scale)
+                    .write(&mut dx[at.clone()]);
+                g.mul_add(normal, V::read(&dw[at.clone()])).write(&mut dw[at.clone()]);
+                (g + V::read(&db[at.clone()])).write(&mut db[at]);
+            },
+        );
     }
 }

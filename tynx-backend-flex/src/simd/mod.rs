@@ -10,7 +10,7 @@ pub mod portable;
 #[cfg(target_arch = "x86_64")]
 pub mod x86;
 
-use std::ops::{Add, Div, Mul, Sub};
+use std::ops::{Add, Div, Mul, Range, Sub};
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use tynx_burn::{Result, bail};
@@ -255,6 +255,20 @@ pub trait Simd:
 #[inline(always)]
 pub fn steps<V: Simd>(len: usize) -> impl Iterator<Item = usize> {
     (0..len.div_ceil(V::LANES)).map(|vector| vector * V::LANES)
+}
+
+/// Visits the vectors that cover `range`. The whole ones have a constant length, so that
+/// their loads and stores need no check.
+#[inline(always)]
+pub fn for_vectors<V: Simd>(range: Range<usize>, mut visit: impl FnMut(Range<usize>)) {
+    let mut start = range.start;
+    for _ in 0..range.len() / V::LANES {
+        visit(start..start + V::LANES);
+        start += V::LANES;
+    }
+    if start < range.end {
+        visit(start..range.end);
+    }
 }
 
 /// Copies a block of up to `LANES` rows and columns, transposed. Columns past `rows` in the result

@@ -4,6 +4,7 @@ mod layers;
 
 use smallvec::{SmallVec, smallvec};
 
+use crate::spec::dims;
 use crate::{Binary, Combine, DType, Dims, Op, Reduce, Result, Scalar, Spec, Unary};
 use crate::{bail, broadcast, ensure};
 
@@ -147,7 +148,7 @@ impl Op {
                     Unary::BitwiseNot => Class::Bits,
                     _ => Class::Float,
                 };
-                (Dims::from_slice(&x.shape), common(class, inputs)?)
+                (dims(&x.shape), common(class, inputs)?)
             }
             Self::Binary(kind) => {
                 let [a, b] = operands(inputs)?;

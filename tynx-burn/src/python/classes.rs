@@ -30,6 +30,13 @@ macro_rules! python_classes {
             engine: ::std::sync::Arc<$engine>,
         }
 
+        /// A compiled graph whose last inputs are fixed, run from arrays to arrays.
+        #[::pyo3::pyclass(frozen, module = $module)]
+        pub struct BoundExecutable {
+            executable: ::pyo3::Py<Executable>,
+            rest: Vec<<$engine as $crate::Engine>::Buffer>,
+        }
+
         impl Backend {
             pub fn new(engine: $engine) -> Self {
                 Self { engine: ::std::sync::Arc::new(engine) }
@@ -40,11 +47,13 @@ macro_rules! python_classes {
             use ::pyo3::types::PyModuleMethods;
             module.add_class::<Backend>()?;
             module.add_class::<Buffer>()?;
+            module.add_class::<BoundExecutable>()?;
             module.add_class::<Executable>()
         }
 
         const _: () = {
             use ::pyo3::prelude::*;
+            use ::pyo3::types::{PyDict, PyFrozenSet, PyList};
             use ::std::sync::Arc;
             use $crate::python;
 
@@ -83,8 +92,8 @@ macro_rules! python_classes {
                 }
 
                 #[getter]
-                fn dtypes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, ::pyo3::types::PyFrozenSet>> {
-                    ::pyo3::types::PyFrozenSet::new(py, python::dtypes(&*self.engine))
+                fn dtypes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyFrozenSet>> {
+                    PyFrozenSet::new(py, python::dtypes(&*self.engine))
                 }
 
                 fn from_numpy<'py>(&self, array: &Object<'py>) -> PyResult<Object<'py>> {
@@ -112,7 +121,7 @@ macro_rules! python_classes {
                     python::synchronize(py, &*self.engine)
                 }
 
-                fn describe<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, ::pyo3::types::PyDict>> {
+                fn describe<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
                     let facts = $crate::guard(|| Ok($crate::Engine::describe(&*self.engine)))?;
                     ::pyo3::types::IntoPyDict::into_py_dict(facts, py)
                 }
@@ -121,10 +130,24 @@ macro_rules! python_classes {
             }
 
             #[pymethods]
+            impl BoundExecutable {
+                #[pyo3(signature = (arrays, /))]
+                fn run<'py>(&self, arrays: &Object<'py>) -> PyResult<Bound<'py, PyList>> {
+                    let Executable { program, engine } = self.executable.get();
+                    python::replay_arrays(&**engine, program, arrays, &self.rest)
+                }
+            }
+
+            #[pymethods]
             impl Executable {
                 #[pyo3(signature = (inputs, donated, /))]
-                fn run<'py>(&self, inputs: &Object<'py>, donated: &Object<'py>) -> PyResult<Bound<'py, ::pyo3::types::PyList>> {
+                fn run<'py>(&self, inputs: &Object<'py>, donated: &Object<'py>) -> PyResult<Bound<'py, PyList>> {
                     python::replay::<Buffer>(&self.engine, &self.program, inputs, donated)
+                }
+
+                fn bind(this: Py<Self>, rest: &Object<'_>) -> PyResult<BoundExecutable> {
+                    let rest = python::buffers::<Buffer>(&this.get().engine, rest)?;
+                    Ok(BoundExecutable { executable: this, rest })
                 }
 
                 fn profile(&self, inputs: &Object<'_>) -> PyResult<Vec<python::StepTiming>> {

@@ -70,23 +70,31 @@ pub fn from_numpy<'py, H: Handle>(
     engine: &Arc<H::Engine>,
     array: &Object<'py>,
 ) -> PyResult<Object<'py>> {
-    let (py, device) = (array.py(), &**engine);
-    let buffer = host::read(array, |spec, bytes| {
-        check_spec(device, spec)?;
-        call(py, device, bytes.len() as f64, || device.upload(spec, bytes))
-    })?;
-    H::wrap(py, engine, buffer)
+    H::wrap(array.py(), engine, upload(&**engine, array)?)
+}
+
+fn upload<E: Engine>(engine: &E, array: &Object<'_>) -> PyResult<E::Buffer> {
+    host::read(array, |spec, bytes| {
+        check_spec(engine, spec)?;
+        call(array.py(), engine, bytes.len() as f64, || engine.upload(spec, bytes))
+    })
+}
+
+fn download<'py, E: Engine>(
+    py: Python<'py>,
+    engine: &E,
+    buffer: &E::Buffer,
+) -> PyResult<Object<'py>> {
+    host::create(py, buffer.spec(), |bytes| {
+        call(py, engine, bytes.len() as f64, || engine.download(buffer, bytes))
+    })
 }
 
 pub fn to_numpy<'py, H: Handle>(
     engine: &Arc<H::Engine>,
     buffer: &Object<'py>,
 ) -> PyResult<Object<'py>> {
-    let (py, device) = (buffer.py(), &**engine);
-    let buffer = unwrap::<H>(engine, buffer)?;
-    host::create(py, buffer.spec(), |bytes| {
-        call(py, device, bytes.len() as f64, || device.download(buffer, bytes))
-    })
+    download(buffer.py(), &**engine, unwrap::<H>(engine, buffer)?)
 }
 
 pub fn accepts<E: Engine>(
@@ -118,11 +126,15 @@ pub fn run<'py, H: Handle>(
     })?;
     let results = guard(|| {
         let op = parse::known_op(primitive, settings)?;
-        let specs: SmallVec<[&Spec; 6]> = operands.iter().map(Array::spec).collect();
+        let mut specs = SmallVec::<[&Spec; 6]>::new();
+        operands.iter().for_each(|operand| specs.push(operand.spec()));
         let outputs = check_op(device, &op, &specs)?;
         let cost = op.flops(&specs, &outputs[0]).max(outputs[0].bytes() as f64);
         drop(specs);
-        call(py, device, cost, || device.run(&op, operands, &outputs))
+        match device.is_brief(cost) {
+            true => device.run(&op, operands, &outputs),
+            false => py.detach(|| device.run(&op, operands, &outputs)),
+        }
     });
     let mut results = results.map_err(|error| error.within(primitive, ""))?;
     if results.len() == 1 {
@@ -168,20 +180,53 @@ pub fn replay<'py, H: Handle>(
     let py = inputs.py();
     let donated: Vec<usize> = parse::collect(donated, parse::size)?;
     with_buffers::<H, _>(engine, inputs, |inputs| {
-        let mut run = program.start(engine, inputs, &donated)?;
-        if engine.is_brief(program.work()) {
-            run.advance(None)?;
-        }
-        while !run.is_finished() {
-            py.detach(|| run.advance(Some(Instant::now() + SIGNAL_INTERVAL)))?;
-            if !run.is_finished() {
-                py.check_signals()?;
-            }
-        }
-        let outputs = PyList::empty(py);
-        run.outputs().try_for_each(|buffer| outputs.append(H::wrap(py, engine, buffer)?))?;
-        Ok(outputs)
+        run_to_end(py, &**engine, program, inputs, &donated, |buffer| H::wrap(py, engine, buffer))
     })
+}
+
+/// The buffers in the sequence `inputs`.
+pub fn buffers<H: Handle>(
+    engine: &Arc<H::Engine>,
+    inputs: &Object<'_>,
+) -> PyResult<Vec<Buffer<H>>> {
+    parse::collect(inputs, |input| unwrap::<H>(engine, input).cloned())
+}
+
+/// Runs a graph from arrays to arrays. `rest` are the inputs that follow `arrays`.
+pub fn replay_arrays<'py, E: Engine>(
+    engine: &E,
+    program: &Program<E>,
+    arrays: &Object<'py>,
+    rest: &[E::Buffer],
+) -> PyResult<Bound<'py, PyList>> {
+    let (py, mut uploaded) = (arrays.py(), Buffers::new());
+    parse::for_each(arrays, |array| upload(engine, &array).map(|buffer| uploaded.push(buffer)))?;
+    let inputs: SmallVec<[&E::Buffer; 16]> = uploaded.iter().chain(rest).collect();
+    run_to_end(py, engine, program, &inputs, &[], |buffer| download(py, engine, &buffer))
+}
+
+#[inline]
+fn run_to_end<'py, E: Engine>(
+    py: Python<'py>,
+    engine: &E,
+    program: &Program<E>,
+    inputs: &[&E::Buffer],
+    donated: &[usize],
+    export: impl Fn(E::Buffer) -> PyResult<Object<'py>>,
+) -> PyResult<Bound<'py, PyList>> {
+    let mut run = program.start(engine, inputs, donated)?;
+    if engine.is_brief(program.work()) {
+        run.advance(None)?;
+    }
+    while !run.is_finished() {
+        py.detach(|| run.advance(Some(Instant::now() + SIGNAL_INTERVAL)))?;
+        if !run.is_finished() {
+            py.check_signals()?;
+        }
+    }
+    let outputs = PyList::empty(py);
+    run.outputs().try_for_each(|buffer| outputs.append(export(buffer)?))?;
+    Ok(outputs)
 }
 
 /// A step's name, label, seconds and arithmetic: `tynx.backend.StepTiming`.

@@ -1,6 +1,7 @@
 //! Chains of elementwise primitives, run a block at a time so that what lies between stays in L1.
 
 mod functions;
+pub mod integers;
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -36,6 +37,14 @@ struct Operand {
     axis: Axis,
 }
 
+impl Operand {
+    fn new(x: &Tensor, result: &Spec, order: &[usize]) -> Self {
+        let dims =
+            order.iter().map(|&axis| (result.shape[axis], x.broadcast_stride(axis, result.rank())));
+        Self { start: SyncPtr(x.ptr()), dtype: x.dtype(), axis: Axis::new(dims) }
+    }
+}
+
 /// The operand with the most elements of its own sets the layout.
 fn layout(inputs: &[Tensor], spec: &Spec) -> Dims {
     let own = |x: &&Tensor| {
@@ -56,19 +65,22 @@ fn layout(inputs: &[Tensor], spec: &Spec) -> Dims {
 pub fn run(links: &[Link], inputs: &mut [Tensor], spec: &Spec) -> Result<Tensor> {
     assert!(inputs.len() + links.len() <= MAX_SLOTS);
     let (count, rank) = (spec.count(), spec.rank());
+    if let [link] = links
+        && count <= BLOCK
+        && let Some(result) = run_small(link, inputs, spec, count)
+    {
+        return result;
+    }
     let order = if rank < 2 { (0..rank).collect() } else { layout(inputs, spec) };
     let mut operands = SmallVec::<[Operand; 3]>::new();
     for x in inputs {
-        let walk = |x: &Tensor| {
-            Axis::new(order.iter().map(|&axis| (spec.shape[axis], x.broadcast_stride(axis, rank))))
-        };
-        let mut axis = walk(x);
+        let mut operand = Operand::new(x, spec, &order);
         // A tiled transposition beats reading one element of each cache line.
-        if axis.step.abs() > 8 && count > 1024 && x.spec.shape == spec.shape {
+        if operand.axis.step.abs() > 8 && count > 1024 && x.spec.shape == spec.shape {
             *x = x.copy_in(&order)?;
-            axis = walk(x);
+            operand = Operand::new(x, spec, &order);
         }
-        operands.push(Operand { start: SyncPtr(x.ptr()), dtype: x.dtype(), axis });
+        operands.push(operand);
     }
     let result = Tensor::empty_in(spec, order.iter().copied())?;
     let out = SyncPtr(result.ptr::<u8>());
@@ -79,6 +91,32 @@ pub fn run(links: &[Link], inputs: &mut [Tensor], spec: &Spec) -> Result<Tensor>
         unsafe { run_range(links, &operands, out.at(0), spec.dtype, range) }
     });
     Ok(result)
+}
+
+/// One function of float32 operands that are contiguous and alike, or scalars. Setting up the general
+/// loop would take longer than this does.
+#[inline]
+fn run_small(link: &Link, inputs: &[Tensor], spec: &Spec, count: usize) -> Option<Result<Tensor>> {
+    let mut spread = [const { MaybeUninit::<f32>::uninit() }; BLOCK];
+    let (mut spread, mut operands) = (Some(&mut spread[..count]), [std::ptr::null(); 3]);
+    for (operand, x) in operands.iter_mut().zip(inputs) {
+        *operand = match x.spec.count() {
+            _ if x.dtype() != DType::F32 || spec.dtype != DType::F32 => return None,
+            own if own == count && x.is_contiguous() => x.ptr::<f32>().cast_const(),
+            1 => {
+                let spread = spread.take()?;
+                spread.fill(MaybeUninit::new(x.memory()[0]));
+                spread.as_ptr().cast()
+            }
+            _ => return None,
+        };
+    }
+    let operands = link.slots.map(|slot| operands[slot as usize]);
+    // SAFETY: each operand, and the new result, has `count` contiguous elements.
+    Some(
+        Tensor::empty(spec)
+            .inspect(|result| unsafe { apply(link.function, &operands, result.ptr(), count) }),
+    )
 }
 
 unsafe fn run_range(

@@ -83,7 +83,7 @@ impl Kernels {
             #[cfg(target_arch = "aarch64")]
             Isa::Neon => kernels!(Neon, Neon, depth 384, vectors [1, 2, 3, 4]),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 => kernels!(Avx2, Avx2, depth 384, vectors [1, 2], "avx2", "fma"),
+            Isa::Avx2 => kernels!(Avx2, Avx2, depth 384, vectors [1, 2], "avx2,fma", "avx2"),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512 if is_x86_feature_detected!("avx512vnni") => {
                 kernels!(Avx512, Avx512Vnni, depth 384, vectors [1, 2, 3, 4], "avx512f,avx512dq,avx512vl", "avx512vnni")
@@ -139,6 +139,18 @@ impl Kernels {
     }
 }
 
+/// Hides `offset` from LLVM, which would else trade it for a pointer to increment for each row.
+#[inline(always)]
+#[allow(unused_mut)]
+fn opaque(mut offset: isize) -> isize {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: there is no instruction in it.
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(reg) offset, options(pure, nomem, nostack, preserves_flags));
+    }
+    offset
+}
+
 /// Runs tiles of `M` rows and `N` vectors.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "the indices name registers")]
@@ -154,8 +166,7 @@ unsafe fn tiles<V: Simd, const M: usize, const N: usize, const INTEGER: bool>(
         let mut sums = [[V::zero(); N]; M];
         let mut a = [panel.a; M];
         for i in 0..M {
-            // Opaque, or LLVM adds each row's offset to a shared base at every step.
-            a[i] = std::hint::black_box(panel.a.wrapping_offset(a_rows[i]));
+            a[i] = panel.a.wrapping_offset(a_rows[i]);
         }
         let mut b = panel.b;
         for &(mut offset, len) in panel.segments {
@@ -179,7 +190,7 @@ unsafe fn tiles<V: Simd, const M: usize, const N: usize, const INTEGER: bool>(
                 }
                 prefetch(next);
                 (next, offset, b) =
-                    (next.wrapping_add(next_step), offset + a_step, b.wrapping_add(b_step));
+                    (next.wrapping_add(next_step), opaque(offset + a_step), b.wrapping_add(b_step));
                 if b == end {
                     break;
                 }
