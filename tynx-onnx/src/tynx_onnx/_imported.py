@@ -12,7 +12,7 @@ from tynx._engine.state import using
 from tynx_onnx._build import Builder
 from tynx_onnx._editing.batch import make_batch_dynamic
 from tynx_onnx._editing.outputs import select_outputs
-from tynx_onnx._editing.untie import untie
+from tynx_onnx._editing.ties import restore_ties
 from tynx_onnx._file.protos import all_tensors, copy_of
 from tynx_onnx._file.read import ModelFile, Source
 from tynx_onnx._graph import Stored
@@ -92,7 +92,7 @@ def import_model(
         if outputs is not None:
             select_outputs(file.proto, outputs)
         if whole:
-            untie(file)
+            restore_ties(file)
         imported = Imported(file, device, whole=whole or batch is not None)
     return imported if batch is None else imported.edited(_lift_batch)
 

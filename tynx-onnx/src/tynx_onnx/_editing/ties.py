@@ -1,30 +1,66 @@
-"""Separates weights that an exporter merged only because their values were equal.
+"""Restores which weights are shared, where PyTorch's exporters changed that.
 
-In an untrained model every bias is zero and every norm's scale is one. PyTorch's exporters store
-each such tensor once, and training would then tie layers that have nothing to do with each other.
+It makes no difference to inference, but training would tie layers that have nothing to do with
+each other, and let one weight drift apart into two.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import partial
+from operator import is_not
+from typing import TypeAlias
 
-from onnx import NodeProto, TensorProto
+import numpy as np
+from onnx import NodeProto, TensorProto, helper
 
 from tynx_onnx._dtypes import FLOATS, dtype_code
 from tynx_onnx._editing.editor import Editor, retain
 from tynx_onnx._file.protos import set_payload
 from tynx_onnx._file.read import ModelFile
 
+_Readers: TypeAlias = dict[str, list[tuple[NodeProto, int]]]
+
 _FLOAT_CODES = {dtype_code(name) for name in FLOATS}
 _LEAVES = ("weight", "bias", "running_mean", "running_var")
 
 
-def untie(file: ModelFile) -> None:
-    graph = file.proto.graph
-    readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
-    for node in graph.node:
+def restore_ties(file: ModelFile) -> None:
+    readers: _Readers = defaultdict(list)
+    for node in file.proto.graph.node:
         for position, name in enumerate(node.input):
             readers[name].append((node, position))
+    if file.proto.producer_name == "pytorch":
+        _retie_embeddings(file, readers)
+    _untie_uniform_vectors(file, readers)
+
+
+def _retie_embeddings(file: ModelFile, readers: _Readers) -> None:
+    """An output layer that shares the embedding is exported as a transposed copy of it."""
+    graph = file.proto.graph
+    matrices = [t for t in graph.initializer if t.data_type in _FLOAT_CODES and len(t.dims) == 2]
+    inputs = {value.name for value in graph.input}
+    for table in matrices:
+        if not any(node.op_type == "Gather" and at == 0 for node, at in readers[table.name]):
+            continue
+        for copy in matrices:
+            uses = readers[copy.name]
+            if (
+                list(copy.dims) == list(table.dims)[::-1]
+                and copy.name.startswith(("onnx::MatMul_", "val_"))
+                and copy.name not in inputs
+                and [node.op_type for node, _ in uses] == ["MatMul"]
+                and np.array_equal(file.read(copy, copy.name), file.read(table, table.name).T)
+            ):
+                transpose = helper.make_node("Transpose", [table.name], [copy.name], perm=[1, 0])
+                graph.node.insert(0, transpose)
+                retain(graph.initializer, partial(is_not, copy))
+                uses.clear()
+
+
+def _untie_uniform_vectors(file: ModelFile, readers: _Readers) -> None:
+    """Untrained biases are all zero and norms' scales all one, and each is stored only once."""
+    graph = file.proto.graph
     shared = [
         tensor
         for tensor in graph.initializer
