@@ -156,3 +156,28 @@ def test_an_export_with_a_fixed_batch_gets_a_new_head_and_trains_in_batches(dyna
     assert model(feed).shape == (6, 11)
     assert_onnx_runtime_reproduces(model, feed, tmp_path)
     onnx.checker.check_model(tmp_path / "tuned.onnx", full_check=True)
+
+
+class TiedLanguageModel(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = torch.nn.Embedding(20, 8)
+        self.layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        self.output = torch.nn.Linear(8, 20, bias=False)
+        self.output.weight = self.embedding.weight
+        self.register_buffer("mask", torch.full((7, 7), -torch.inf).triu(1))
+
+    def forward(self, ids):
+        return self.output(self.layer(self.embedding(ids), self.mask))
+
+
+def test_an_untrained_export_has_the_ties_and_gradients_of_pytorch(tmp_path):
+    torch.manual_seed(0)
+    twin, ids = TiedLanguageModel().eval(), torch.randint(20, (4, 7))
+    torch.onnx.export(twin, (ids[:1],), tmp_path / "tied.onnx", input_names=["ids"], dynamo=False)
+    model = tynx.load(tmp_path / "tied.onnx", trainable="auto", batch="dynamic")
+    loss_of(tynx, model(ids.numpy())).backward()
+    loss_of(torch, twin(ids)).backward()
+    in_file = model.onnx_names
+    assert_same_gradients(model, twin, lambda name: "MatMul" in in_file[name])
+    assert_onnx_runtime_reproduces(model, {"ids": ids.numpy()}, tmp_path)

@@ -38,6 +38,15 @@ class _Repair(NamedTuple):
     expands: bool
 
 
+class _Placement(NamedTuple):
+    """Where a value has the batch. A reshape may allow several, and the least is the likeliest."""
+
+    shares_its_axis: bool
+    is_on_the_last_axis: bool
+    is_interleaved: bool
+    axis: int
+
+
 def make_batch_dynamic(
     model: ModelProto, graph: Graph, inputs: Sequence[ValueInfo], planner: Planner
 ) -> None:
@@ -131,19 +140,16 @@ def _run_batch(
             continue
         named = {name: value for name, value in zip(node.outputs, results, strict=False) if name}
         found = {
-            name: _batch_axis(value, [row[name] for row in rows]) for name, value in named.items()
+            name: _placement(value, [row[name] for row in rows]) for name, value in named.items()
         }
-        agreed = {name: axis for name, axis in found.items() if axis is not None}
+        agreed = {name: place for name, place in found.items() if place is not None}
         if len(agreed) == len(found):
-            # An axis of the batch's own is better than one that it shares, then the earliest.
-            name, axis = next(iter(agreed.items()))
-            is_own = axis >= 0 and getattr(named[name], "shape", ())[axis : axis + 1] == (_SAMPLES,)
-            outcomes.append(((not is_own, axis, len(repairs)), repairs, named, agreed))
+            outcomes.append((next(iter(agreed.values())), repairs, named, agreed))
     if not outcomes:
         raise ValueError(f'batch="dynamic" is prevented by {node}: {problem}')
     _, repairs, named, agreed = min(outcomes, key=lambda outcome: outcome[0])
     whole.update(named)
-    axes.update(agreed)
+    axes.update({name: place.axis for name, place in agreed.items()})
     return repairs
 
 
@@ -180,16 +186,17 @@ def _repaired(inputs: list[Value], repairs: list[_Repair], device: str) -> list[
     return changed
 
 
-def _batch_axis(whole: Any, rows: list[Any]) -> int | None:
-    """The axis along which `whole` holds the rows, `_SHARED`, or None if it doesn't hold them."""
+def _placement(whole: Any, rows: list[Any]) -> _Placement | None:
+    """Where `whole` holds the rows, or None if it doesn't hold them."""
+    shared = _Placement(True, True, True, _SHARED)
     if whole is None or isinstance(whole, list):
-        return _SHARED  # Its elements are checked where they are taken out.
+        return shared  # Its elements are checked where they are taken out.
     joined, parts = as_array(whole), [as_array(row) for row in rows]
     shape = parts[0].shape
     if joined.ndim != len(shape) or any(part.shape != shape for part in parts):
         return None
     if joined.shape == shape:
-        return _SHARED if all(_close(joined, part) for part in parts) else None
+        return shared if all(_close(joined, part) for part in parts) else None
     axis = next(axis for axis, size in enumerate(shape) if size != joined.shape[axis])
     size = shape[axis]
     if joined.shape != (*shape[:axis], size * _SAMPLES, *shape[axis + 1 :]):
@@ -199,7 +206,7 @@ def _batch_axis(whole: Any, rows: list[Any]) -> int | None:
         split = (*shape[:axis], outer, size // outer, *shape[axis + 1 :])
         stacked = np.stack([part.reshape(split) for part in parts], axis + 1)
         if _close(joined, stacked.reshape(joined.shape)):
-            return axis
+            return _Placement(size != 1, axis == len(shape) - 1, outer != 1, axis)
     return None
 
 

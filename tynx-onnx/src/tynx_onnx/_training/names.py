@@ -19,6 +19,12 @@ _SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 def readable_names(flow: Flow, roles: Mapping[str, Role]) -> dict[str, str]:
     """A name for each tensor: the file's, unless that is made up and the graph offers a better."""
     offers = {name: _offer(name, role, flow) for name, role in roles.items()}
+    # The layers of one recurrent module, for one, all offer the same names. Number them.
+    counts, numbers = Counter(offers.values()), Counter[str]()
+    for name, offer in offers.items():
+        if offer and counts[offer] > 1:
+            offers[name] = f"{offer}_l{numbers[offer]}"
+            numbers[offer] += 1
     counts = Counter(offers.values())
     return {
         name: offer if offer and counts[offer] == 1 and offer not in roles else name
@@ -35,7 +41,10 @@ def _offer(name: str, role: Role, flow: Flow) -> str | None:
     node, position = role.use.node, role.use.position
     leaf = uses.weight_name(node, position) or uses.statistic_name(node, position)
     leaf = leaf or {"Add": "bias", "Mul": "weight"}.get(node.op_type)
-    layer = _scope(node) or _layer_of_sibling(node, flow)
+    layer, beside = _scope(node), _stem_of_sibling(node, flow)
+    # A sibling also knows the "in_proj_" of "attention.in_proj_bias", but may be another layer's.
+    if beside and leaf and (layer is None or beside.rpartition(".")[0] == layer):
+        return beside + leaf
     return f"{layer}.{leaf}" if layer and leaf else None
 
 
@@ -53,16 +62,16 @@ def _scope(node: Node) -> str | None:
     return ".".join(kept) or None
 
 
-def _layer_of_sibling(node: Node, flow: Flow) -> str | None:
-    """The prefix of a named bias or weight of the same layer."""
+def _stem_of_sibling(node: Node, flow: Flow) -> str | None:
+    """The name of a bias or weight of the same layer, up to that last word."""
     siblings = list(node.inputs)
     for edge in flow.leaving[node.outputs[0]]:
         if edge.node.op_type == "Add":
             siblings += edge.node.inputs
     for sibling in siblings:
-        layer, _, leaf = sibling.rpartition(".")
-        if leaf in ("weight", "bias") and not flow.entering[sibling]:
-            return layer
+        match = re.fullmatch(r"(.+[._])(weight|bias)", sibling.replace("weight_bias", "bias"))
+        if match and not flow.entering[sibling]:
+            return match[1]
     return None
 
 
