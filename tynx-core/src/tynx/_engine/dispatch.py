@@ -51,16 +51,20 @@ def apply(
     except OperandError as error:
         raise type(error)(f"{primitive.name}: {error}") from None
 
-    if primitive.decomposition is not None and (
-        (tracked and _beyond_gradient_rule(primitive, operands))
-        or (trace is None and not _accepted(primitive, operands, settings, device))
-    ):
-        return primitive.decomposition(*operands, **settings)
+    decomposition = primitive.decomposition
+    if decomposition is not None and tracked and _beyond_gradient_rule(primitive, operands):
+        return decomposition(*operands, **settings)
 
-    if trace is None:
-        output = device._run(primitive.name, buffers, settings)
-    else:
+    if trace is not None:
         output = trace.record(primitive, buffers, settings, result, device)
+    elif decomposition is None or _accepted(primitive, operands, settings, device):
+        output = device._run(primitive.name, buffers, settings)
+    elif not tracked:
+        return decomposition(*operands, **settings)
+    else:
+        # The primitive's own gradient rule applies, so ties break alike on every backend.
+        with using(grad_enabled=False):
+            output = buffer_of(decomposition(*operands, **settings))
     if primitive.results > 1:
         pairs = zip(output, result, strict=True)
         return [wrap(buffer, shape, dtype, device) for buffer, (shape, dtype) in pairs]
