@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from tynx import _dtypes
 from tynx._engine.shortcuts import operator_shortcut
@@ -44,7 +44,16 @@ if TYPE_CHECKING:
 class TensorMethods:
     """Type checkers see this as Tensor's base class. At run time its members are copied over."""
 
-    __init__ = protocols.initialise
+    def __init__(
+        self,
+        data: Any = (),
+        *sizes: builtins.int,
+        dtype: Any = None,
+        device: str | None = None,
+        requires_grad: builtins.bool = False,
+    ) -> None:
+        protocols.initialise(cast(Tensor, self), data, sizes, dtype, device, requires_grad)
+
     __repr__ = protocols.represent
     __reduce_ex__ = protocols.reduce
     __deepcopy__ = protocols.deep_copy

@@ -32,18 +32,16 @@ _HALVES = frozenset((_dtypes.float16, _dtypes.bfloat16))
 
 def binary(primitive: Primitive, a: Any, b: Any, floating: bool = False) -> Tensor:
     """Promote two operands, and apply a primitive to them."""
-    result: Tensor
     if isinstance(a, Tensor) and a.dtype.is_floating_point:
         if type(b) in _PLAIN_NUMBERS:
             b = scalar(b, a.dtype, a.device)
         if isinstance(b, Tensor) and b.dtype is a.dtype:
-            result = apply(primitive, (a, b))
+            result: Tensor = apply(primitive, (a, b))
             return result
     operands = promoted(*_arrays_as_tensors(a, b), floating=floating)
     if operands[0].dtype is _dtypes.bool_:
         primitive = _ON_BOOLS.get(primitive, primitive)
-    result = apply(primitive, operands)
-    return result
+    return primitive(*operands)
 
 
 def _arrays_as_tensors(a: Any, b: Any) -> tuple[Any, Any]:

@@ -35,11 +35,11 @@ def are_sizes(arguments: Sequence[Any]) -> bool:
 
 def initialise(
     self: Tensor,
-    data: Any = (),
-    *sizes: int,
-    dtype: Any = None,
-    device: str | None = None,
-    requires_grad: bool = False,
+    data: Any,
+    sizes: Sequence[int],
+    dtype: Any,
+    device: str | None,
+    requires_grad: bool,
 ) -> None:
     if sizes or (dtype is None and not requires_grad and are_sizes([data])):
         made = creation.empty(data, *sizes, dtype=dtype, device=device)

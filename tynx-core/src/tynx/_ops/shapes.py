@@ -39,6 +39,8 @@ def reshape(input: Tensor, *sizes: Sizes, shape: Sizes = ()) -> Tensor:
 
 def view(self: Tensor, *shape: Sizes) -> Tensor:
     """`reshape` that is always a view. Unlike PyTorch's, it takes any layout."""
+    if shape and isinstance(shape[0], str):
+        raise TypeError(f"view: expected sizes, got {shape[0]!r}; bits cannot be reinterpreted")
     return aliasing.view(movement.reshape, self, {"shape": _resolved(shape, self.shape)})
 
 

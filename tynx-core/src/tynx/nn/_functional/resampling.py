@@ -149,8 +149,11 @@ def interpolate(
         raise DTypeError(f"interpolate: expected floats for {mode}, got {input.dtype}")
     x = (widened(input) if mode in _SMOOTH_RANKS else input).clone()
     for axis, count, factor in reversed(list(zip(itertools.count(2), new, factors))):
-        if same(count, x.shape[axis]) and factor in (None, 1):
+        # Where the size stays or doubles, some of PyTorch's kernels disregard the factor.
+        if same(count, x.shape[axis]) and (factor in (None, 1) or mode != "bicubic"):
             continue
+        if mode == "nearest" and same(count, 2 * x.shape[axis]):
+            factor = 2
         if mode in _SMOOTH_RANKS:
             x = _smooth(x, axis, count, factor, mode == "bicubic", bool(align_corners), antialias)
         else:
@@ -188,7 +191,7 @@ def grid_sample(
     if (
         not sizes
         or grid.ndim != input.ndim
-        or grid.shape[:: grid.ndim - 1] != (len(input), len(sizes))
+        or grid.shape[:: grid.ndim - 1] != (input.shape[0], len(sizes))
     ):
         raise ShapeError(
             f"grid_sample: expected a grid (batch, …, {len(sizes)}) of the rank of an input of "
