@@ -143,3 +143,19 @@ def test_extremes_stay_finite():
 def test_bad_arguments(make, message):
     with pytest.raises((ValueError, TypeError, IndexError, RuntimeError), match=message):
         make()
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_a_replay_checks_its_parameters(name):
+    draw = tynx.compile(lambda x: MAKERS[name](x).sample(), fullgraph=True)
+    good = parameters().detach()
+    draw(good)
+    with pytest.raises(IndexError, match="expected"):
+        draw(good * math.nan)
+    assert draw(good).isfinite().all()
+
+
+def test_pytorchs_module_paths():
+    from tynx.distributions.categorical import Categorical as ByPath
+
+    assert (ByPath, tynx.distributions.kl.kl_divergence) == (Categorical, kl_divergence)

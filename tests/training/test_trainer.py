@@ -1,4 +1,6 @@
 import csv
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from tynx.utils.data import DataLoader, TensorDataset
 
 pytestmark = pytest.mark.filterwarnings("error::tynx.CaptureWarning")
 
+FIXTURES = Path(__file__).parent / "fixtures"
 X = np.random.default_rng(0).normal(size=(50, 4)).astype(np.float32)
 Y = (X[:, 0] + X[:, 1] > 0).astype(np.int64)
 
@@ -119,6 +122,26 @@ def test_named_inputs_arrays_and_a_metric_of_ones_own(capsys):
     assert "epoch 30/30  lr 0.3  loss " in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("output", "target"),
+    [
+        ([[0.0, 1.0], [1.0, 0.0], [1.0, 0.0]], [1, 1, -100]),
+        ([[0.0, 1.0], [1.0, 0.0]], [[0.2, 0.8], [0.1, 0.9]]),
+        ([[2.0], [-2.0]], [1.0, 1.0]),
+    ],
+)
+def test_accuracy_with_ignored_soft_and_binary_targets(output, target):
+    fitted = trainer()
+    measuring = tynx.Trainer(
+        fitted.model,
+        fitted.optimizer,
+        lambda x, y: x.sum(),
+        metrics=["accuracy"],
+        forward=lambda model, batch: batch,
+    )
+    assert measuring.evaluate([(tynx.tensor(output), tynx.tensor(target))])["accuracy"] == 0.5
+
+
 def test_a_loss_that_is_not_finite_stops_before_it_is_saved(tmp_path):
     fitted = trainer(directory=tmp_path)
     fitted.fit(loader())
@@ -144,3 +167,11 @@ def test_a_loss_that_is_not_finite_stops_before_it_is_saved(tmp_path):
 def test_mistakes(run, message):
     with pytest.raises((TypeError, ValueError), match=message):
         run()
+
+
+def test_a_run_saved_in_format_1_resumes(tmp_path):
+    shutil.copy(FIXTURES / "trainer-format-1.safetensors", tmp_path / "last.safetensors")
+    resumed = trainer(seed=9, directory=tmp_path).fit(loader(shuffle=True), epochs=3, resume=True)
+    whole = tynx.load(FIXTURES / "trainer-format-1-history.safetensors")
+    assert resumed[:2] == whole[:2]
+    assert resumed[2] == pytest.approx(whole[2], rel=1e-4)

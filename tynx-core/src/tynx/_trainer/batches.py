@@ -59,7 +59,8 @@ def accuracy(output: Tensor, target: Tensor) -> Tensor:
     guesses = output.argmax(1)
     if guesses.shape != target.shape:
         raise ValueError(f"accuracy: expected targets of shape {guesses.shape}, got {target.shape}")
-    return (guesses == target).float().mean()
+    # A negative target is one to ignore, such as cross_entropy's -100.
+    return (guesses == target).float().sum() / (target >= 0).float().sum().clamp(min=1)
 
 
 def _with_batches(loader: Any, batches: Iterable[Sequence[int]]) -> Any:

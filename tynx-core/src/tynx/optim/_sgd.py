@@ -7,8 +7,8 @@ from typing import Any
 
 from tynx._engine.tensor import Tensor
 from tynx._primitives.elementwise import where, widened
-from tynx.optim._optimizer import Optimizer, Options, Writes
 from tynx.optim._options import check_hints, expect_number
+from tynx.optim.optimizer import Optimizer, Options, Writes
 
 
 class SGD(Optimizer):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import tynx
 from tynx import Tensor
 from tynx._engine.tracing import is_tracing
+from tynx._ops.validation import checked
 
 Shape = tuple[int, ...]
 
@@ -14,8 +15,8 @@ Shape = tuple[int, ...]
 class Distribution:
     """Samples have the shape `sample_shape + batch_shape + event_shape`.
 
-    Outside a compiled function, values are checked unless `validate_args` is False. Inside one they
-    cannot be read, so a bad one gives NaN.
+    Values are checked unless `validate_args` is False: a bad one raises a ValueError, or in a
+    captured call an IndexError.
     """
 
     has_rsample = False
@@ -35,9 +36,16 @@ class Distribution:
         """Choose whether new distributions check values. On a GPU, each check is a wait."""
         Distribution._validates_by_default = value
 
-    def _check(self, expected: str, got: Tensor, holds: Callable[[Tensor], Tensor]) -> None:
-        if self._validates and not is_tracing() and not holds(got.detach()).numpy().all():
-            raise ValueError(f"{type(self).__name__}: expected {expected}, got {got.detach()}")
+    def _valid(self, value: Tensor, expected: str, holds: Callable[[Tensor], Tensor]) -> Tensor:
+        """`value`, if it is as expected. Use the result: that is what keeps a check in a graph."""
+        if not self._validates:
+            return value
+        message, verdicts = f"{type(self).__name__}: expected {expected}", holds(value.detach())
+        if is_tracing():
+            return checked(value, verdicts.all(), message)
+        if not verdicts.numpy().all():
+            raise ValueError(f"{message}, got {value.detach()}")
+        return value
 
     def _extended_shape(self, sample_shape: Sequence[int] = ()) -> Shape:
         return (*sample_shape, *self.batch_shape, *self.event_shape)

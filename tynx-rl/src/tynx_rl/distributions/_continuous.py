@@ -29,8 +29,8 @@ class Normal(Distribution):
     ) -> None:
         self.loc, self.scale = tynx.broadcast_tensors(*as_floats(loc, scale))
         super().__init__(self.loc.shape, (), validate_args)
-        self._check("a loc that is not NaN", self.loc, lambda x: x == x)
-        self._check("a positive scale", self.scale, lambda x: x > 0)
+        self.loc = self._valid(self.loc, "a loc that is not NaN", lambda x: x == x)
+        self.scale = self._valid(self.scale, "a positive scale", lambda x: x > 0)
 
     @property
     def mean(self) -> Tensor:
@@ -99,8 +99,8 @@ class TanhNormal(Distribution):
         self.base_dist = Normal(centre, spread, validate_args)
         self.loc, self.scale = self.base_dist.loc, self.base_dist.scale
         super().__init__(self.base_dist.batch_shape, (), validate_args)
-        self._check(
-            "low below high, a finite way apart", self._radius, lambda x: x.log().isfinite()
+        self._radius = self._valid(
+            self._radius, "low below high, a finite way apart", lambda x: x.log().isfinite()
         )
         self._latest: tuple[Tensor, int, Tensor] | None = None
 
@@ -139,8 +139,8 @@ class TanhNormal(Distribution):
             return self._latest[2]
         unit = (value - self._middle) / self._radius
         eps = tynx.finfo(unit.dtype).eps
-        self._check(
-            "values from low to high, here as -1 to 1", unit, lambda x: x.abs() < 1 + 64 * eps
+        unit = self._valid(
+            unit, "values from low to high, here as -1 to 1", lambda x: x.abs() < 1 + 64 * eps
         )
         return unit.clamp(eps - 1, 1 - eps).atanh()
 

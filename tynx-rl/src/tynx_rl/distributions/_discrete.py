@@ -10,6 +10,7 @@ from tynx import Tensor
 from tynx.nn import functional as F
 from tynx_rl.distributions._base import Distribution, as_floats
 
+_POSSIBLE = "no NaN, and a possible class in each row"
 _HALF_A_STEP = 2.0**-25
 """Uniform draws are multiples of twice this."""
 
@@ -61,14 +62,14 @@ class Categorical(Distribution):
         super().__init__(given.shape[:-1], (), validate_args)
         self._probs = None
         if logits is None:
-            self._probs = given / given.sum(-1, keepdim=True)
-            self._check("probs of 0 or more", given, lambda x: x >= 0)
+            given = self._valid(given, "probs of 0 or more", lambda x: x >= 0)
+            shares = given / given.sum(-1, keepdim=True)
+            self._probs = self._valid(shares, _POSSIBLE, lambda x: x == x)
             self.logits = _clamped(self._probs).log()
             if mask is not None:
                 self.logits = tynx.where(mask, self.logits, -math.inf)
         else:
-            self.logits = given.log_softmax(-1)
-        self._check("no NaN, and a possible class in each row", self.logits, lambda x: x == x)
+            self.logits = self._valid(given.log_softmax(-1), _POSSIBLE, lambda x: x == x)
 
     @property
     def probs(self) -> Tensor:
@@ -88,7 +89,7 @@ class Categorical(Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         if value.dtype.is_floating_point:
-            self._check("whole numbers as classes", value, lambda x: x == x.floor())
+            value = self._valid(value, "whole numbers as classes", lambda x: x == x.floor())
         index, logits = value.long().unsqueeze(-1), self.logits
         if value.shape != self.batch_shape:
             shape = tynx.broadcast_shapes(value.shape, self.batch_shape)
@@ -112,11 +113,11 @@ class Bernoulli(Distribution):
         super().__init__(given.shape, (), validate_args)
         self._from_probs = logits is None
         if self._from_probs:
-            self._check("probs in [0, 1]", given, lambda x: (x >= 0) & (x <= 1))
+            given = self._valid(given, "probs in [0, 1]", lambda x: (x >= 0) & (x <= 1))
             inside = _clamped(given)
             self.probs, self.logits = given, inside.log() - (-inside).log1p()
         else:
-            self._check("logits that are not NaN", given, lambda x: x == x)
+            given = self._valid(given, "logits that are not NaN", lambda x: x == x)
             self.probs, self.logits = given.sigmoid(), given
 
     @property
@@ -148,7 +149,7 @@ class Bernoulli(Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = value.to(self.logits.dtype)
-        self._check("values of 0 or 1", value, lambda x: (x == 0) | (x == 1))
+        value = self._valid(value, "values of 0 or 1", lambda x: (x == 0) | (x == 1))
         zero, one = self._log_probs()
         if_one, if_zero = one.masked_fill(value == 0, 0.0), zero.masked_fill(value == 1, 0.0)
         return value * if_one + (1 - value) * if_zero

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from itertools import product
 from typing import Any, TypeVar
 
-import tynx
 from tynx import Tensor
 from tynx_rl.distributions._base import Distribution, Independent, sum_last
 from tynx_rl.distributions._continuous import Normal, TanhNormal
@@ -66,8 +65,8 @@ def _normal(p: Normal, q: Normal) -> Tensor:
 def _tanh_normal(p: TanhNormal, q: TanhNormal) -> Tensor:
     # One invertible map applied to both changes no divergence.
     alike = (p.low == q.low) & (p.high == q.high)
-    p._check("the same low and high in both distributions", alike, lambda x: x)
-    return tynx.where(alike, _normal(p.base_dist, q.base_dist), math.nan)
+    divergence = _normal(p.base_dist, q.base_dist)
+    return p._valid(divergence, "the same low and high in both distributions", lambda _: alike)
 
 
 @register_kl(Independent, Independent)

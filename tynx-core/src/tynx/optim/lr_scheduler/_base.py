@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tynx._engine.tracing import graph_break, host_effect
-from tynx.optim._optimizer import Optimizer
 from tynx.optim._options import read_on_host
+from tynx.optim.optimizer import Optimizer
 
 
 class LRScheduler:

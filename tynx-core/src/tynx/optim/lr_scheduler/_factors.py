@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from tynx.optim._optimizer import Optimizer
 from tynx.optim.lr_scheduler._base import LRScheduler
+from tynx.optim.optimizer import Optimizer
 
 _Factor = Callable[[int], float]
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Literal, SupportsFloat
 
 from tynx._engine.tracing import host_effect
-from tynx.optim._optimizer import Optimizer
 from tynx.optim.lr_scheduler._base import LRScheduler
+from tynx.optim.optimizer import Optimizer
 
 
 class ReduceLROnPlateau(LRScheduler):

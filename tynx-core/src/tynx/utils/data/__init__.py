@@ -2,7 +2,10 @@
 
 from tynx.utils.data._collate import default_collate
 from tynx.utils.data._csv import CSVDataset
-from tynx.utils.data._datasets import (
+from tynx.utils.data._images import ImageFolder
+from tynx.utils.data._sources import IDXDataset, NPZDataset
+from tynx.utils.data.dataloader import DataLoader
+from tynx.utils.data.dataset import (
     ConcatDataset,
     Dataset,
     IterableDataset,
@@ -10,18 +13,15 @@ from tynx.utils.data._datasets import (
     TensorDataset,
     random_split,
 )
-from tynx.utils.data._images import ImageFolder
-from tynx.utils.data._loader import DataLoader
-from tynx.utils.data._samplers import (
+from tynx.utils.data.distributed import DistributedSampler
+from tynx.utils.data.sampler import (
     BatchSampler,
-    DistributedSampler,
     RandomSampler,
     Sampler,
     SequentialSampler,
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
-from tynx.utils.data._sources import IDXDataset, NPZDataset
 
 __all__ = [
     "BatchSampler",

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tynx._files import PathLike
-from tynx.utils.data._datasets import ArrayDataset
 from tynx.utils.data._numbers import MISSING, is_amount, parse
 from tynx.utils.data._table import Table, name_key
+from tynx.utils.data.dataset import ArrayDataset
 
 _TERMINAL_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _LARGEST = float(np.finfo(np.float32).max)
@@ -93,16 +93,15 @@ def _data_columns(table: Table) -> Iterator[int]:
     """All but empty columns, and the row numbers that pandas and R write first."""
     for column, name in enumerate(table.names):
         named = name not in ("", "Unnamed: 0")
-        if named or (column and any(row.cells[column] for row in table.rows)):
+        if named or (column and any(table.columns[column])):
             yield column
 
 
 def _first_lines(table: Table, column: int) -> dict[str, int]:
     """Each distinct cell of a column, with the first line that has it."""
-    lines: dict[str, int] = {}
-    for row in table.rows:
-        lines.setdefault(row.cells[column], row.line)
-    return lines
+    cells = table.columns[column]
+    # Read backwards, the first line is the one that stays. `fromkeys` keeps the order.
+    return dict.fromkeys(cells, 0) | dict(zip(cells[::-1], table.lines[::-1], strict=True))
 
 
 def _bad_cell(table: Table, column: int, line: int, cell: str, expected: str) -> ValueError:
@@ -139,11 +138,11 @@ def _numbers(table: Table, column: int, mark: str) -> NDArray[np.float64]:
         value = parse(cell, mark)
         if value is None or abs(value) > _LARGEST:
             error = _bad_cell(table, column, line, cell, "a plain number")
-            if not any(parse(row.cells[column], mark) is not None for row in table.rows):
+            if not any(parse(each, mark) is not None for each in table.columns[column]):
                 raise ValueError(f"{error}; see target=, features= and classes= if it is text")
             raise error
         values[cell] = value
-    return np.array([values[row.cells[column]] for row in table.rows], np.float64)
+    return np.array([values[cell] for cell in table.columns[column]], np.float64)
 
 
 def _classes(table: Table, column: int) -> list[str] | None:
@@ -174,7 +173,7 @@ def _class_indices(table: Table, column: int, classes: Sequence[str]) -> NDArray
     for cell, line in _first_lines(table, column).items():
         if cell not in indices:
             raise _bad_cell(table, column, line, cell, f"one of {classes}")
-    return np.array([indices[row.cells[column]] for row in table.rows])
+    return np.array([indices[cell] for cell in table.columns[column]])
 
 
 def _numeric_targets(table: Table, column: int, mark: str, dtype: str | None) -> NDArray[Any]:

@@ -12,7 +12,7 @@ import numpy as np
 import tynx
 from tynx import Tensor
 from tynx._files import PathLike
-from tynx.utils.data._datasets import Dataset
+from tynx.utils.data.dataset import Dataset
 
 _SUFFIXES = (
     ".bmp",

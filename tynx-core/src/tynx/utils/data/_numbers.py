@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from functools import lru_cache
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?", "-", "–", "—", "\\n"})
 _TRUTHS = {"true": 1.0, "false": 0.0}
@@ -39,6 +40,7 @@ def is_amount(cell: str) -> bool:
     return is_number(cell) or is_number(_UNIT.sub("", cell).strip())
 
 
+@lru_cache(4096)
 def is_number(cell: str) -> bool:
     """Whether a cell is a number with either decimal mark."""
     return parse(cell, ".") is not None or parse(cell, ",") is not None

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tynx._files import HEAD_BYTES, PathLike, looks_like
-from tynx.utils.data._datasets import ArrayDataset
+from tynx.utils.data.dataset import ArrayDataset
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 

@@ -67,6 +67,8 @@ class Table:
         self._split(_without_margin(rows), list(map(name_key, wanted)), header)
         if not self.rows:
             raise self.error(None, "expected rows of data, got only a header")
+        self.columns: list[tuple[str, ...]] = list(zip(*(x.cells for x in self.rows), strict=True))
+        self.lines = [row.line for row in self.rows]
 
     def error(self, line: int | None, message: str) -> ValueError:
         """The exception for a problem on a line, counted from 1 as editors and spreadsheets do."""
@@ -102,7 +104,8 @@ class Table:
             for row in _rows(lines, self.delimiter):
                 line = row.line
                 # An unclosed quote would swallow the rows after it without a word.
-                if any(_holds_rows(cell, self.delimiter, len(row.cells)) for cell in row.cells):
+                broken = row.cells if "\n" in "".join(row.cells) else ()
+                if any(_holds_rows(cell, self.delimiter, len(row.cells)) for cell in broken):
                     raise self.error(line, "a quote opens here and is not closed in this row")
                 yield row
         except csv.Error as error:
@@ -184,7 +187,8 @@ def _rows(lines: Sequence[str], delimiter: str) -> Iterator[Row]:
     reader = csv.reader(stripped, delimiter=delimiter, skipinitialspace=True)
     line = 1
     for cells in reader:
-        cells = list(map(_cleaned, cells))
+        joined = "".join(cells)
+        cells = list(map(_cleaned if "'" in joined or '="' in joined else str.strip, cells))
         while cells and not cells[-1]:
             cells.pop()
         if cells:

@@ -12,14 +12,16 @@ from typing import Any, Generic, TypeVar
 from tynx import Generator
 from tynx._engine.state import current, using
 from tynx.utils.data._collate import default_collate
-from tynx.utils.data._datasets import IterableDataset, gathered
-from tynx.utils.data._samplers import (
+from tynx.utils.data.dataset import IterableDataset, gathered
+from tynx.utils.data.sampler import (
     BatchSampler,
     RandomSampler,
     SequentialSampler,
     expect_positive,
     host_random,
 )
+
+__all__ = ["DataLoader", "default_collate"]
 
 _Sample = TypeVar("_Sample", covariant=True)
 _END = object()

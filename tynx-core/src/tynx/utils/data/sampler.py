@@ -9,9 +9,18 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tynx import Generator, _random, distributed
+from tynx import Generator, _random
 from tynx._devices import as_device
 from tynx._engine.tracing import graph_break
+
+__all__ = [
+    "BatchSampler",
+    "RandomSampler",
+    "Sampler",
+    "SequentialSampler",
+    "SubsetRandomSampler",
+    "WeightedRandomSampler",
+]
 
 _Index = TypeVar("_Index", covariant=True)
 
@@ -33,7 +42,7 @@ def expect_positive(owner: object, name: str, value: Any) -> None:
         )
 
 
-def _each(indices: NDArray[Any]) -> Iterator[int]:
+def each_of(indices: NDArray[Any]) -> Iterator[int]:
     listed: list[int] = indices.tolist()
     return iter(listed)
 
@@ -78,9 +87,9 @@ class RandomSampler(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         random, size, count = host_random(self.generator), len(self.data_source), len(self)
         if self.replacement:
-            return _each(random.randint(size, size=count, dtype=np.int64))
+            return each_of(random.randint(size, size=count, dtype=np.int64))
         rounds = [random.permutation(size) for _ in range(-(-count // size))]
-        return _each(np.concatenate(rounds)[:count])
+        return each_of(np.concatenate(rounds)[:count])
 
     def __len__(self) -> int:
         return self._count or len(self.data_source)
@@ -93,7 +102,7 @@ class SubsetRandomSampler(Sampler[int]):
         self.indices, self.generator = indices, generator
 
     def __iter__(self) -> Iterator[int]:
-        return _each(host_random(self.generator).permutation(np.asarray(self.indices)))
+        return each_of(host_random(self.generator).permutation(np.asarray(self.indices)))
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -120,47 +129,10 @@ class WeightedRandomSampler(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         shares, random = self.weights / self.weights.sum(), host_random(self.generator)
-        return _each(random.choice(len(shares), len(self), self.replacement, shares))
+        return each_of(random.choice(len(shares), len(self), self.replacement, shares))
 
     def __len__(self) -> int:
         return self.num_samples
-
-
-class DistributedSampler(Sampler[int]):
-    """This rank's share of a dataset. Call `set_epoch` before each epoch, for a new order.
-
-    Every rank gets as many samples: the first ones repeat, or with `drop_last` the last ones go.
-    """
-
-    def __init__(
-        self,
-        dataset: Sized,
-        num_replicas: int | None = None,
-        rank: int | None = None,
-        shuffle: bool = True,
-        seed: int = 0,
-        drop_last: bool = False,
-    ) -> None:
-        self.num_replicas = distributed.get_world_size() if num_replicas is None else num_replicas
-        self.rank = distributed.get_rank() if rank is None else rank
-        if not 0 <= self.rank < self.num_replicas:
-            raise ValueError(f"expected a rank in [0, {self.num_replicas}), got {self.rank}")
-        self.dataset, self.shuffle, self.seed, self.drop_last = dataset, shuffle, seed, drop_last
-        self.epoch = 0
-
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the order. Every rank must pass the same number."""
-        self.epoch = epoch
-
-    def __iter__(self) -> Iterator[int]:
-        size, random = len(self.dataset), np.random.RandomState((self.seed + self.epoch) % 2**32)
-        order = random.permutation(size) if self.shuffle else np.arange(size)
-        even = np.resize(order, len(self) * self.num_replicas)
-        return _each(even[self.rank :: self.num_replicas])
-
-    def __len__(self) -> int:
-        whole, rest = divmod(len(self.dataset), self.num_replicas)
-        return whole + (rest > 0 and not self.drop_last)
 
 
 class BatchSampler(Sampler[list[Any]]):

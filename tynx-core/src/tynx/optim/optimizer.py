@@ -5,16 +5,19 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from tynx import _dtypes
 from tynx._engine.aliasing import assign
-from tynx._engine.state import committing, current, enable_grad, no_grad, state_lock
+from tynx._engine.state import committing, enable_grad, no_grad, state_lock
 from tynx._engine.tensor import Tensor
 from tynx._engine.tracing import graph_break, guard_value, hyperparameters, outside_trace
 from tynx._primitives.sources import filled
 from tynx.nn.module import clear_gradients
 from tynx.optim._options import ParamGroup, ParamState
+
+__all__ = ["Optimizer"]
 
 Writes = list[tuple[Tensor, Tensor]]
 Options = Mapping[str, Any]
@@ -90,7 +93,6 @@ class Optimizer:
         with enable_grad():
             loss = closure() if closure else None
         writes: Writes = []
-        updated = []
         with no_grad():
             for index, group in enumerate(self._plain_groups()):
                 rates: dict[Any, Any] = {}
@@ -102,9 +104,7 @@ class Optimizer:
                             rates[kind] = self._unpack(numbers)
                         grad = -grad if group.get("maximize") else grad
                         writes += self._update(param, grad, group, rates[kind])
-                        updated.append(param)
-            if current.trace is not None:
-                guard_value(lambda: self._layout(updated))
+            guard_value(self._layout)
             with committing():
                 for target, value in writes:
                     assign(target, value)
@@ -114,13 +114,14 @@ class Optimizer:
         # Copies, because reading an option of the real group ties the graph to its value.
         return list(map(dict.copy, self.param_groups))
 
-    def _layout(self, updated: Sequence[Tensor]) -> Any:
+    def _layout(self) -> Any:
         """All that a captured step depends on, other than rates and the values of tensors."""
         groups = [
             (list(map(id, group["params"])), group.get("maximize"), self._switches(group))
             for group in self._plain_groups()
         ]
-        return groups, [id(slot) for param in updated for slot in self.state[param].values()]
+        slots = chain.from_iterable(map(dict.values, self.state.values()))
+        return groups, list(map(id, slots))
 
     def _rate_reader(self, index: int) -> Callable[[], Sequence[float]]:
         return lambda: self._rates(self.param_groups[index].copy())

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 
 import tynx
 from tynx import Generator, Tensor
-from tynx.utils.data._samplers import host_random
+from tynx.utils.data.sampler import host_random
+
+__all__ = ["ConcatDataset", "Dataset", "IterableDataset", "Subset", "TensorDataset", "random_split"]
 
 _Sample = TypeVar("_Sample", covariant=True)
 

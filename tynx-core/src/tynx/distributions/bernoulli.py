@@ -1,0 +1,5 @@
+"""Where PyTorch keeps `Bernoulli`."""
+
+from tynx.distributions import Bernoulli
+
+__all__ = ["Bernoulli"]

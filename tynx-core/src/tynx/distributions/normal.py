@@ -1,0 +1,5 @@
+"""Where PyTorch keeps `Normal`."""
+
+from tynx.distributions import Normal
+
+__all__ = ["Normal"]
