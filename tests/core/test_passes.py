@@ -94,6 +94,27 @@ def test_attention_is_recognised_and_its_mask_still_gets_a_gradient():
     assert primitives_of(attend, *tensors) == ["reshape", "attention"]
 
 
+def test_attention_that_zeroes_its_nans_is_recognised_and_has_finite_gradients():
+    def attend(q, k, v, mask):
+        weights = softmax(q @ k.transpose(2, 3) + mask, axis=3)
+        return tynx.where(weights != weights, 0.0, weights) @ v
+
+    q, k, v = (tynx.randn(1, 2, 3, 4).requires_grad_() for _ in range(3))
+    mask = tynx.tensor([[-math.inf] * 3, [0, -math.inf, -math.inf], [0, 0, 0]])
+    staged = Staged(attend)
+    y = staged(q, k, v, mask)
+    assert "softmax" not in [
+        op.primitive.name for op in staged.capture(q, k, v, mask)[0].program.ops
+    ]
+    np.testing.assert_allclose(
+        y.detach().numpy(), attend(q, k, v, mask).detach().numpy(), atol=1e-5
+    )
+    sighted = attend(q[:, :, 1:], k, v, mask[1:])
+    got, expected = (tynx.autograd.grad(each.sin().sum(), (q, k, v)) for each in (y, sighted))
+    for a, b in zip(got, expected, strict=True):
+        np.testing.assert_allclose(a.numpy(), b.numpy(), atol=1e-5)
+
+
 def test_batch_norm_folds_into_a_convolution_and_follows_its_weights():
     weight, mean, gain, offset = tynx.randn(3, 2, 3), tynx.randn(3), tynx.randn(3), tynx.randn(3)
     variance = tynx.rand(3) + 0.5

@@ -21,7 +21,7 @@ from tynx._engine.primitive import Primitive
 from tynx._engine.state import using
 from tynx._primitives import activation, attention, convolution, matmul, movement, normalization
 from tynx._primitives import elementwise as each
-from tynx._primitives.reduction import sum_
+from tynx._primitives.reduction import max_, sum_
 
 _MAX_FACTORS = 6
 
@@ -178,6 +178,10 @@ def _gelu_gate(match: _Match, gate: Value) -> tuple[Value, str]:
 
 def _attention(match: _Match, last: Value) -> _Fused:
     weights, v = match.inside(last, matmul.matmul).inputs
+    guard = None
+    if weights.op is not None and weights.op.primitive is each.where:
+        guard, zero, weights = match.inside(weights, each.where).inputs
+        _require(number_in(zero) == 0 and len(zero.shape) <= 4)
     softmax = match.inside(weights, activation.softmax)
     _require(len(weights.shape) == 4 and softmax.settings["axis"] == 3)
     scores, masks = softmax.inputs[0], []
@@ -193,7 +197,27 @@ def _attention(match: _Match, last: Value) -> _Fused:
     _require(all(len(x.shape) == 4 and x.shape[:2] == weights.shape[:2] for x in (q, k, v)))
     k = match.emit(movement.permute, k, axes=(0, 1, 3, 2))
     masks = [match.emit(movement.reshape, m, shape=(1, 1, 1, 1, *m.shape)[-4:]) for m in masks]
-    return _Fused(attention.attention, (q, k, v, *masks), {"scale": scale * q_scale * k_scale})
+    settings = {"scale": scale * q_scale * k_scale}
+    if guard is None:
+        return _Fused(attention.attention, (q, k, v, *masks), settings)
+    # Exporters zero the NaNs of a query that sees no key. Unmask it, and zero its result instead.
+    _require(masks)
+    blind = _blind_queries(match, guard, weights, masks[0])
+    y = match.emit(
+        attention.attention, q, k, v, match.emit(each.where, blind, zero, masks[0]), **settings
+    )
+    return _Fused(each.where, (blind, zero, y), {})
+
+
+def _blind_queries(match: _Match, guard: Value, weights: Value, mask: Value) -> Value:
+    """The rows that `guard` picks, if it is one flag a row or `weights != weights`."""
+    if len(guard.shape) <= 4 and same(guard.shape[-1:], (1,)):
+        return guard
+    (ordinary,) = match.inside(guard, each.bitwise_not).inputs
+    _require(all(x is weights for x in match.inside(ordinary, each.eq).inputs))
+    _require(mask.shape[3] != 0)
+    peaks = match.emit(max_, mask, axes=(3,), keepdims=True)
+    return match.emit(each.eq, peaks, match.filled(mask, (), -math.inf))
 
 
 def _log_softmax(match: _Match, last: Value) -> _Fused:
