@@ -122,4 +122,5 @@ def col2im(
             f"expected an input (batch, channels × {block}, {count}), got {list(x.shape)}"
         )
     columns = reshaped(x, x.shape[0], x.shape[1] // block, block, count)
-    return window.fold(columns, tuple(image_shape))
+    numbers = columns.int() if x.dtype == "bool" else columns
+    return window.fold(numbers, tuple(image_shape)).to(x.dtype)

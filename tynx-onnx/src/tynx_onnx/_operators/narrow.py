@@ -92,7 +92,8 @@ def _to_power_of_two(x: Tensor, saturate: bool, round_mode: RoundMode) -> Tensor
         power = where(rises & (power < greatest), power * 2, power)
     fits = (magnitude >= least) & (magnitude <= greatest)
     power = where(magnitude == magnitude if saturate else fits, power, operand(math.nan, power))
-    return straight_through(power, x, fits)
+    # The least power is subnormal, so a GPU would flush it to zero in any arithmetic.
+    return where(power > least, straight_through(power, x, fits), power)
 
 
 @cache

@@ -7,6 +7,7 @@ from typing import Literal
 from tynx import Tensor
 from tynx._dim import same, size_max
 from tynx._primitives import movement
+from tynx._primitives.checks import replaced
 from tynx._primitives.indexing import take
 from tynx._primitives.sources import fit
 from tynx_onnx._operators.common import (
@@ -33,6 +34,23 @@ def _sources(x: Tensor, axis: int, before: int, after: int, mode: Mode) -> Tenso
     if mode == "wrap":
         return at % size
     return -(at % size_max(2 * size - 2, 1) - (size - 1)).abs() + (size - 1)
+
+
+def _extended(x: Tensor, axis: int, before: int, after: int, mode: Mode) -> Tensor:
+    size, inset = x.shape[axis], int(mode == "reflect")
+    if before + inset > size or after + inset > size or size == 0:
+        return take(x, _sources(x, axis, before, after, mode), axis=axis)
+
+    # Copying slices is many times faster than looking up each element.
+    def border(count: int, from_end: bool) -> Tensor:
+        if mode == "edge":
+            edge = movement.slice_axis(x, axis, size - 1 if from_end else 0, 1)
+            return movement.expand(edge, shape=replaced(x.shape, axis, count))
+        part = movement.slice_axis(x, axis, size - count - inset if from_end else inset, count)
+        return movement.flip(part, axes=(axis,)) if mode == "reflect" else part
+
+    wraps = mode == "wrap"
+    return movement.concat(border(before, wraps), x, border(after, not wraps), axis=axis)
 
 
 @lowers("Pad", since=2, moves=True)
@@ -64,7 +82,7 @@ def pad(
     padded = [axis for axis in chosen if not same(before[axis] + after[axis], 0)]
     if mode != "constant":
         for axis in padded:
-            x = take(x, _sources(x, axis, before[axis], after[axis], mode), axis=axis)
+            x = _extended(x, axis, before[axis], after[axis], mode)
         return x
     if isinstance(value, Tensor) and value.shape != (0,):
         canvas = expanded(reshaped(value), *shape)

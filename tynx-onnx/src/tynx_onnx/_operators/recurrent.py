@@ -134,10 +134,10 @@ class _Cell:
                 *([] if lengths is None else [lengths]),
             )
             return recurrent.many(*operands, cell=name, reverse=reverse)
-        fed = x @ transposed(self.input_weight) + self.input_bias
+        fed = pieces(x @ transposed(self.input_weight) + self.input_bias, [1] * int(x.shape[0]), 0)
         steps, outputs = range(x.shape[0]), []
         for step in steps[::-1] if reverse else steps:
-            output, new_c = self.step(fed[step], h, c)
+            output, new_c = self.step(fed[step][0], h, c)
             if lengths is None:
                 h, c = output, new_c
             else:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 import tynx
 from tynx import Tensor
+from tynx._dim import size_max
 from tynx._primitives.elementwise import add, floor, keep_where, maximum, round_, where
 from tynx._primitives.indexing import take
 from tynx._primitives.matmul import transposed
@@ -130,6 +131,22 @@ def grid_sample(
     ]
     samples = _total(_corners(_pixels(wide), size, counting(x.shape[0], x, 0, x.ndim - 1), taps))
     return moved(samples, x.ndim - 1, 1).to(x.dtype)
+
+
+@lowers("AffineGrid", since=20)
+def affine_grid(theta: Tensor, size: list[int], *, align_corners: int = 0) -> Tensor:
+    extents, rank = size[2:], len(size) - 2
+    if rank < 1 or theta.shape != (size[0], rank, rank + 1):
+        raise ValueError(
+            f"expected a matrix for each image of size {size}, got {list(theta.shape)}"
+        )
+    columns = reshaped(transposed(as_float(theta)), size[0], *(1,) * rank, rank + 1, rank)
+    grid = columns[..., rank, :]
+    for axis, extent in enumerate(extents):
+        at = counting(extent, theta, 1 + axis, rank + 2).to(grid.dtype) * 2
+        unit = at / size_max(extent - 1, 1) if align_corners else (at + 1) / extent
+        grid = grid + (unit - 1) * columns[..., rank - 1 - axis, :]
+    return grid.to(theta.dtype)
 
 
 @lowers("DeformConv", since=19)

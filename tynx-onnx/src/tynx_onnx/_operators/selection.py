@@ -11,15 +11,36 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tynx import Tensor
+from tynx import Tensor, _dtypes
+from tynx._dim import hint
 from tynx._primitives.indexing import gather, take
 from tynx._primitives.movement import slice_axis
-from tynx._primitives.reduction import argsort
+from tynx._primitives.reduction import argsort, max_
 from tynx_onnx import _values
-from tynx_onnx._operators.common import axis_of, constant, reshaped
+from tynx_onnx._operators.common import axis_of, constant, counting, moved, reshaped
+from tynx_onnx._operators.padding import pad
 from tynx_onnx._registry import lowers
 from tynx_onnx._signature import Context
 from tynx_onnx._values import Value
+
+# Below this, sorting everything costs TopK no more than sorting twice.
+_SHORTEST_RUN = 8
+
+
+def _first_in_order(x: Tensor, k: int, axis: int, descending: bool) -> Tensor:
+    return slice_axis(argsort(x, axis=axis, descending=descending), axis, 0, k)
+
+
+def _greatest_of_many(x: Tensor, k: int, run: int) -> Tensor:
+    """The k greatest along the last axis lie in the k runs with the greatest maxima."""
+    lead, last, runs = x.shape[:-1], x.ndim - 1, -(-x.shape[-1] // run)
+    x = pad(x, [0, runs * run - x.shape[-1]], _dtypes.lowest(x.dtype), [last])
+    peaks = max_(reshaped(x, *lead, runs, run), axes=(last + 1,), keepdims=False)
+    best = _first_in_order(peaks, k, last, True)
+    best = gather(best, argsort(best, axis=last, descending=False), axis=last)  # Ties go by index.
+    candidates = reshaped(best.unsqueeze(-1) * run + counting(run, x), *lead, k * run)
+    chosen = _first_in_order(gather(x, candidates, axis=last), k, last, True)
+    return gather(candidates, chosen, axis=last)
 
 
 @lowers("TopK", ignores=("sorted",))
@@ -27,7 +48,12 @@ def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1) -> tuple[Tenso
     axis = axis_of(axis, x.ndim)
     if not 0 <= k <= x.shape[axis]:
         raise ValueError(f"expected k from 0 to {x.shape[axis]}, got {k}")
-    indices = slice_axis(argsort(x, axis=axis, descending=bool(largest)), axis, 0, k)
+    run = math.isqrt(hint(x.shape[axis]) // max(hint(k), 1))
+    if largest and run >= _SHORTEST_RUN and x.shape[axis] >= k * run:
+        found = _greatest_of_many(moved(x.detach(), axis, x.ndim - 1), k, run)
+        indices = moved(found, x.ndim - 1, axis)
+    else:
+        indices = _first_in_order(x, k, axis, bool(largest))
     return gather(x, indices, axis=axis), indices
 
 

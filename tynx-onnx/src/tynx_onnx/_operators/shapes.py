@@ -7,8 +7,7 @@ from typing import Literal
 
 from tynx import Tensor
 from tynx._dim import hint, same, size_max, size_min
-from tynx._primitives import movement
-from tynx._primitives.movement import slice_axis
+from tynx._primitives import movement, splitting
 from tynx_onnx._operators.common import (
     axes_of,
     axis_of,
@@ -115,11 +114,7 @@ def pieces(x: Tensor, sizes: list[int], axis: int) -> list[Tensor]:
     """`x` cut along an axis."""
     if sum(sizes) != x.shape[axis] or any(size < 0 for size in sizes):
         raise ValueError(f"expected sizes that add up to {x.shape[axis]}, got {sizes}")
-    parts, start = [], 0
-    for size in sizes:
-        parts.append(slice_axis(x, axis, start, size))
-        start += size
-    return parts
+    return splitting.pieces(x, axis, sizes)
 
 
 @lowers("Split", moves=True)

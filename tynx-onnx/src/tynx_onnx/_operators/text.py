@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +13,11 @@ from numpy.typing import NDArray
 
 from tynx_onnx._registry import lowers
 
+_CASE_CHANGES: dict[str, Callable[[str], str]] = {
+    "NONE": str,
+    "LOWER": str.lower,
+    "UPPER": str.upper,
+}
 _IMAGE_FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
 
 
@@ -62,7 +67,7 @@ def string_normalizer(
     if x.ndim == 0 or x.shape[:-1] not in ((), (1,)):
         raise ValueError(f"expected strings of shape [n] or [1, n], got {list(x.shape)}")
     key = str if is_case_sensitive else str.lower
-    change = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}[case_change_action]
+    change = _CASE_CHANGES[case_change_action]
     dropped = {key(word) for word in stopwords or ()}
     kept = [change(text) for text in x.flat if key(text) not in dropped] or [""]
     return _strings(kept, (*x.shape[:-1], len(kept)))
