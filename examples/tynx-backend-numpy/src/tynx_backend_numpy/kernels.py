@@ -78,7 +78,7 @@ def cumsum(x: Array, axis: int) -> Array:
     return np.cumsum(wide, axis, dtype=wide.dtype).astype(x.dtype, copy=False)
 
 
-def argsort(x: Array, axis: int, descending: bool) -> Array:
+def argsort(x: Array, axis: int, descending: bool) -> Any:
     if not descending:
         return np.argsort(x, axis, kind="stable").astype(np.int64)
     # Reversing before and after an ascending sort leaves equal elements in their first order.

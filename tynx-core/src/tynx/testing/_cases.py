@@ -222,7 +222,9 @@ def _reduce(name: str, draw: Source) -> Iterator[Case]:
     for position, (shape, axes) in enumerate(shapes):
         yield case(name, operand(shape), axes=axes, keepdims=position % 2 == 1)
     for dtype in ("int64",) if name == "prod" else ("float32", "int64"):
-        yield case(name, draw((20_011,), dtype), axes=(0,), keepdims=False)
+        yield case(
+            name, draw((3001 if name == "prod" else 20_011,), dtype), axes=(0,), keepdims=False
+        )
     if name == "sum":
         for dtype in ("float16", "bfloat16"):
             yield case(name, value(np.ones(4096), dtype), axes=(0,), keepdims=False)

@@ -26,8 +26,8 @@ def _activation(name: str, draw: Source) -> Iterator[Case]:
 
 def _softmax(name: str, draw: Source) -> Iterator[Case]:
     shapes: list[tuple[Ints, int, str]] = [((3, 10), 1, dtype) for dtype in FLOATS]
-    for shape, axis in (((1,), 0), ((0, 4), 1), ((2, 5, 3), 1), ((7, 128), 1), ((2, 5003), 1)):
-        shapes.append((shape, axis, "float32"))
+    others: tuple[Ints, ...] = ((1,), (0, 4), (2, 5, 3), (7, 128), (2, 5003))
+    shapes += [(shape, min(len(shape) - 1, 1), "float32") for shape in others]
     for shape, axis, dtype in shapes:
         x = draw(shape, dtype, 2)
         if name == "softmax_backward":
@@ -199,6 +199,19 @@ def _random_uniform(name: str, draw: Source) -> Iterator[Case]:
     yield case(name, value([-1, -1, -1], "uint32"), shape=(5,))
 
 
+def _recurrent(name: str, draw: Source) -> Iterator[Case]:
+    gates = {"rnn_tanh": 1, "rnn_relu": 1, "gru": 3, "gru_reset_first": 3, "lstm": 4}
+    plans = [(cell, "float32", reverse, 5) for cell in gates for reverse in (False, True)]
+    plans += [("lstm", dtype, False, 5) for dtype in FLOATS[1:]] + [("lstm", "float32", False, 40)]
+    for cell, dtype, reverse, size in plans:
+        rows = gates[cell] * size
+        shapes = [(4, 3, 6), (rows, 6), (rows, size), (rows,), (rows,), (3, size), (3, size)]
+        operands = [draw(shape, dtype, 0.4) for shape in shapes]
+        yield case(name, *operands, cell=cell, reverse=reverse)
+        if dtype == "float32":
+            yield case(name, *operands, value([2, 4, 0], "int64"), cell=cell, reverse=reverse)
+
+
 def _adam_update(name: str, draw: Source) -> Iterator[Case]:
     shapes: tuple[Ints, ...] = ((), (0, 2), (12, 8), (1031,))
     params = [*(draw((3, 5), dtype) for dtype in FLOATS), *map(draw, shapes)]
@@ -223,5 +236,6 @@ OPTIONAL: dict[str, Family] = {
     "index_add": _index_add,
     "matmul_integer": _matmul_integer,
     "random_uniform": _random_uniform,
+    "recurrent": _recurrent,
     "adam_update": _adam_update,
 }

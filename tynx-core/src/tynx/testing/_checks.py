@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
@@ -28,7 +29,7 @@ GROUPS = ("transfer", *REQUIRED, *OPTIONAL, "graphs")
 
 
 def _listed(result: Any, primitive: str) -> Sequence[Buffer]:
-    several = primitive in ("layer_norm_backward", "attention_backward", "adam_update")
+    several = primitive in ("layer_norm_backward", "attention_backward", "recurrent", "adam_update")
     return list(result) if several else [result]
 
 
@@ -85,6 +86,10 @@ def _check_case(backend: Backend, case: Case, runner: Runner) -> None:
     compare_all(backend, "copy", buffers, operands)
 
 
+def _long_axes(operand: Value) -> int:
+    return sum(size > 1 for size in operand.array.shape)
+
+
 def _primitive_checks(backend: Backend, primitive: str, decompose: bool) -> Iterator[Check]:
     family = REQUIRED.get(primitive) or OPTIONAL[primitive]
     cases = [c for c in family(primitive, Source(primitive)) if c.dtypes <= set(backend.dtypes)]
@@ -98,10 +103,11 @@ def _primitive_checks(backend: Backend, primitive: str, decompose: bool) -> Iter
 
     common = [case for case in cases if case.dtypes <= {"float32", "int64", "uint32", "bool"}]
     filled = [c for c in common if not c.raises and any(x.array.size > 4 for x in c.operands)]
-    # Each layout meets at least one case, and each case one layout.
+    # The case with the most axes to confuse meets every layout, and each of the others meets one.
+    filled.sort(key=lambda c: -sum(min(_long_axes(x), 3) for x in c.operands))
     views = [
-        dataclasses.replace(filled[i % len(filled)], layout=LAYOUTS[i % len(LAYOUTS)])
-        for i in range(max(len(filled), len(LAYOUTS)) if filled else 0)
+        dataclasses.replace(case, layout=layout)
+        for case, layout in zip(filled[:1] * 3 + filled, itertools.cycle(LAYOUTS))
     ]
     yield from (check(case, _eagerly) for case in (*cases, *views) if whole(case))
     if primitive in OPTIONAL and decompose:
@@ -190,7 +196,6 @@ def _check_failed_run(backend: Any) -> None:
     inputs = [upload(backend, b.values[x]), upload(backend, value([1, 8], "int64"))]
     results: list[Buffer] = []
     _expect(IndexError, backend, lambda: results.extend(executable.run(inputs, (0,))))
-    # A queued run reports its error later, when core has already taken the result for the input.
     compare_all(backend, "copy", inputs[:1], [b.values[x]])
     inputs[1] = upload(backend, b.values[indices])
     compare_all(backend, "graph", executable.run(inputs, ()), [b.values[i] for i in graph.outputs])

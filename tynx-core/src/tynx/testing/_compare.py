@@ -40,7 +40,8 @@ def arrange(backend: Backend, operand: Value, layout: str) -> tuple[Buffer, Valu
     """Make an operand the result of a primitive that a backend may implement as a strided view."""
     array, dtype = operand.array, operand.dtype
     rank = array.ndim
-    if layout == "dense" or rank == 0 or array.size == 0:
+    # An expanded vector is a constant, whose statistics are all rounding error.
+    if layout == "dense" or rank < (2 if layout == "expanded" else 1) or array.size == 0:
         return upload(backend, operand), operand
     settings: dict[str, tuple[int, ...]]
     if layout == "permuted":

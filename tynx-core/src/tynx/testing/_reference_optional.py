@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,6 +74,11 @@ def _attention_backward(
     return scores @ k, scores.swapaxes(2, 3) @ q, p.swapaxes(2, 3) @ g
 
 
+def _last(slices: Iterator[slice]) -> tuple[slice | EllipsisType, ...]:
+    """An index that slices the last axes."""
+    return (..., *slices)
+
+
 class Window(NamedTuple):
     """How a kernel slides over the spatial axes."""
 
@@ -92,14 +98,14 @@ class Window(NamedTuple):
 
     def crop(self, padded: Array, size: Ints) -> Array:
         inside = (slice(p, p + n) for p, n in zip(self.pads_before, size, strict=True))
-        return padded[(..., *inside)]
+        return padded[_last(inside)]
 
     def taps(self, padded: Array, kernel: Ints, output: Ints) -> Iterator[tuple[Any, Array]]:
         """Each position in the kernel, and a view of what it meets in every window."""
         for tap in np.ndindex(kernel):
             spans = zip(tap, self.dilations, self.strides, output, strict=True)
             view = (slice(t * d, t * d + n * s, s) for t, d, s, n in spans)
-            yield (..., *tap), padded[(..., *view)]
+            yield (..., *tap), padded[_last(view)]
 
 
 def _grouped(x: Array, groups: int) -> Array:
@@ -162,7 +168,7 @@ def _avg_pool_backward(g: Array, kernel: Ints, size: Ints, **how: Ints) -> Array
 def _pad(x: Array, before: Ints, after: Ints, value: Any) -> Array:
     shape = [sum(sizes) for sizes in zip(before, x.shape, after, strict=True)]
     result = np.full(shape, value, x.dtype)
-    result[(..., *(slice(p, p + n) for p, n in zip(before, x.shape, strict=True)))] = x
+    result[_last(slice(p, p + n) for p, n in zip(before, x.shape, strict=True))] = x
     return result
 
 
@@ -190,6 +196,37 @@ def _random_uniform(state: Array, shape: Ints) -> Any:
     return np.array([(word >> 8) / 2**24 for word in words]).reshape(shape)
 
 
+def _sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _cell(cell: str, a: Array, h: Array, c: Array, weight: Array, bias: Array) -> tuple[Any, Any]:
+    """One sample's next states. `a` and `bias` have a row for each gate, and `weight` a matrix."""
+    r = weight @ h + bias
+    if cell == "lstm":
+        c = _sigmoid(a[1] + r[1]) * c + _sigmoid(a[0] + r[0]) * np.tanh(a[2] + r[2])
+        return _sigmoid(a[3] + r[3]) * np.tanh(c), c
+    if cell.startswith("gru"):
+        reset, z = _sigmoid(a[:2] + r[:2])
+        carried = reset * r[2] if cell == "gru" else weight[2] @ (reset * h) + bias[2]
+        return (1 - z) * np.tanh(a[2] + carried) + z * h, c
+    return np.tanh(a[0] + r[0]) if cell == "rnn_tanh" else np.maximum(a[0] + r[0], 0), c
+
+
+def _recurrent(x: Array, *operands: Array, cell: str, reverse: bool) -> tuple[Any, ...]:
+    input_weight, hidden_weight, input_bias, hidden_bias, h, c, *lengths = operands
+    h, c, size = h.copy(), c.copy(), h.shape[1]
+    weight, bias = hidden_weight.reshape(-1, size, size), hidden_bias.reshape(-1, size)
+    outputs = np.zeros((len(x), *h.shape))
+    for sample in range(len(h)):
+        steps = range(lengths[0][sample] if lengths else len(x))
+        for step in reversed(steps) if reverse else steps:
+            a = (input_weight @ x[step, sample] + input_bias).reshape(-1, size)
+            h[sample], c[sample] = _cell(cell, a, h[sample], c[sample], weight, bias)
+            outputs[step, sample] = h[sample]
+    return outputs, h, c
+
+
 def _adam_update(
     param: Array, grad: Array, m: Array, v: Array, step: Array, rates: Array
 ) -> tuple[Any, ...]:
@@ -204,7 +241,7 @@ def _adam_update(
 
 OPTIONAL: dict[str, Callable[..., Any]] = {
     "relu": lambda x: np.maximum(x, 0),
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "sigmoid": _sigmoid,
     "relu_backward": lambda g, y: np.where(y > 0, g, 0),
     "gelu": lambda x, approximate: x * _normal_cdf(x, approximate),
     "gelu_backward": _gelu_backward,
@@ -230,5 +267,6 @@ OPTIONAL: dict[str, Callable[..., Any]] = {
         (a - a_zero).astype(np.int64) @ (b - b_zero).astype(np.int64)
     ),
     "random_uniform": _random_uniform,
+    "recurrent": _recurrent,
     "adam_update": _adam_update,
 }
