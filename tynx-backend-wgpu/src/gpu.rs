@@ -46,6 +46,8 @@ pub struct Stream {
     in_flight: VecDeque<wgpu::SubmissionIndex>,
     /// How many times `pending` has been submitted.
     pub batch: u64,
+    /// How many small writes wait for a submission, each holding staging memory.
+    writes: usize,
     pub staging: Staging,
 }
 
@@ -67,7 +69,8 @@ impl Gpu {
             pending: Vec::new(),
             in_flight: VecDeque::new(),
             batch: 1,
-            staging: Staging::new(&device)?,
+            writes: 0,
+            staging: Staging::default(),
         };
         Ok(Box::leak(Box::new(Self {
             fault: create_buffer(&device, FAULT_BYTES, usage)?,
@@ -116,22 +119,29 @@ impl Gpu {
         }
     }
 
-    /// Maps the start of a staging buffer, once the submission that last used it has finished.
+    /// Maps staging buffers, once the submission that last used them has finished.
     pub fn map(
         &self,
-        buffer: &wgpu::Buffer,
+        buffers: &[wgpu::Buffer],
         mode: wgpu::MapMode,
-        bytes: u64,
         after: Option<wgpu::SubmissionIndex>,
     ) -> Result<()> {
         let (sender, receiver) = mpsc::channel();
-        buffer.map_async(mode, ..bytes, move |result| drop(sender.send(result)));
+        for (buffer, sender) in buffers.iter().zip(std::iter::repeat_n(sender, buffers.len())) {
+            buffer.map_async(mode, .., move |result| drop(sender.send(result)));
+        }
         self.wait(after)?;
-        let result = match receiver.try_recv() {
-            Ok(result) => Some(result),
-            Err(_) => self.wait(None).map(|()| receiver.recv().ok())?,
-        };
-        ensure!(matches!(result, Some(Ok(()))), Runtime, "the GPU would not map a staging buffer");
+        for _ in buffers {
+            let result = match receiver.try_recv() {
+                Ok(result) => Some(result),
+                Err(_) => self.wait(None).map(|()| receiver.recv().ok())?,
+            };
+            ensure!(
+                matches!(result, Some(Ok(()))),
+                Runtime,
+                "the GPU would not map a staging buffer"
+            );
+        }
         Ok(())
     }
 }
@@ -163,6 +173,15 @@ impl Stream {
         if self.pending.len() >= BATCH { self.flush(gpu) } else { Ok(()) }
     }
 
+    /// Writes a few bytes at the start of a buffer, ahead of the pending dispatches.
+    pub fn write(&mut self, gpu: &Gpu, buffer: &wgpu::Buffer, bytes: &[u8]) -> Result<()> {
+        let scope = gpu.device.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
+        gpu.queue.write_buffer(buffer, 0, bytes);
+        ensure!(ready(scope.pop()).is_none(), Memory, "out of GPU memory for a copy to it");
+        self.writes += 1;
+        if self.writes >= BATCH { self.submit(gpu, |_| ()).map(drop) } else { Ok(()) }
+    }
+
     /// Submits the pending dispatches, and after them whatever `then` encodes.
     pub fn submit(
         &mut self,
@@ -177,6 +196,7 @@ impl Stream {
         then(&mut encoder);
         let index = gpu.queue.submit([encoder.finish()]);
         self.batch += 1;
+        self.writes = 0;
         self.in_flight.push_back(index.clone());
         if self.in_flight.len() > DEPTH {
             gpu.wait(self.in_flight.pop_front())?;

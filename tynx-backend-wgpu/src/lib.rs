@@ -65,30 +65,14 @@ struct Program(program::Program);
 #[pyclass(frozen, module = "tynx_backend_wgpu._native")]
 struct Device {
     gpu: &'static Gpu,
-    /// The names of the optional shader features that kernels may use.
     #[pyo3(get)]
     features: Vec<&'static str>,
+    #[pyo3(get)]
+    units: Option<u32>,
 }
 
 /// A kernel, its slots, its parameters and its grid.
 type StepTuple<'py> = (Bound<'py, Kernel>, Vec<Option<usize>>, Vec<u32>, [u32; 3]);
-
-fn features(adapter: &wgpu::Adapter) -> Vec<&'static str> {
-    use wgpu::CooperativeScalarType::{F16, F32};
-    use wgpu::Features;
-    let has = |features| adapter.features().contains(features);
-    let info = adapter.get_info();
-    // Kernels that use the matrix units are laid out for subgroups of 32.
-    let matrices =
-        has(Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SHADER_F16 | Features::SUBGROUP)
-            && (info.subgroup_min_size, info.subgroup_max_size) == (32, 32)
-            && adapter.cooperative_matrix_properties().iter().any(|shape| {
-                (shape.m_size, shape.n_size, shape.k_size, shape.ab_type, shape.cr_type)
-                    == (16, 16, 16, F16, F32)
-            });
-    let known = [("float64", has(Features::SHADER_F64)), ("matrix units", matrices)];
-    known.into_iter().filter_map(|(name, present)| present.then_some(name)).collect()
-}
 
 #[pymethods]
 impl Device {
@@ -96,7 +80,9 @@ impl Device {
     fn new(py: Python<'_>, index: usize, memory_limit: u64) -> PyResult<Self> {
         Ok(call(py, || {
             let setup = adapter::open(index)?;
-            Ok(Self { features: features(&setup.adapter), gpu: Gpu::new(setup, memory_limit)? })
+            let (features, units) =
+                (adapter::features(&setup.adapter), adapter::units(&setup.adapter));
+            Ok(Self { features, units, gpu: Gpu::new(setup, memory_limit)? })
         })?)
     }
 

@@ -85,7 +85,7 @@ impl Program {
         }
         let usage = BufferUsages::UNIFORM | BufferUsages::COPY_DST;
         let parameters = create_buffer(&gpu.device, bytes.len().max(16) as u64, usage)?;
-        gpu.queue.write_buffer(&parameters, 0, &bytes);
+        gpu.stream()?.write(gpu, &parameters, &bytes)?;
         let history = History {
             blocks: vec![Vec::new(); sizes.len()],
             bindings: vec![VecDeque::new(); steps.len()],

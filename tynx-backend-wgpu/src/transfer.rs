@@ -1,6 +1,7 @@
 //! Copies between the host and the GPU, through staging buffers that are reused.
 
 use std::sync::atomic::Ordering;
+use std::thread;
 
 use burn_wgpu::wgpu::{self, BufferUsages, MapMode};
 use tynx_burn::{Error, ErrorKind, Result};
@@ -8,31 +9,69 @@ use tynx_burn::{Error, ErrorKind, Result};
 use crate::gpu::{Gpu, Stream, create_buffer};
 use crate::pool::Block;
 
-/// Large arrays go in chunks, so that the host copies one while the GPU copies another.
-const CHUNK: usize = 2 << 20;
+/// The size of a staging buffer.
+const PIECE: usize = 2 << 20;
+/// How many pieces the host copies at once, each on a thread: one core cannot fill the bus.
+const LANES: usize = 4;
+/// The least that is worth a thread.
+const LEAST_PIECE: usize = 512 << 10;
 /// Below this, a write rides on the next submission.
 const SMALL: usize = 64 << 10;
 
-pub struct Staging {
-    /// Each with the submission that last read it.
-    uploads: Vec<(wgpu::Buffer, Option<wgpu::SubmissionIndex>)>,
-    downloads: [wgpu::Buffer; 2],
+/// Staging buffers that are used together, and the submission that last used them.
+#[derive(Clone, Default)]
+struct Bank {
+    buffers: Vec<wgpu::Buffer>,
+    submission: Option<wgpu::SubmissionIndex>,
 }
 
-impl Staging {
-    pub fn new(device: &wgpu::Device) -> Result<Self> {
-        let create = |usage| create_buffer(device, CHUNK as u64, usage);
-        let upload = |_| Ok((create(BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?, None));
-        let download = || create(BufferUsages::MAP_READ | BufferUsages::COPY_DST);
-        Ok(Self {
-            uploads: (0..4).map(upload).collect::<Result<_>>()?,
-            downloads: [download()?, download()?],
-        })
+/// Two banks each way, so that the host works on one while the GPU works on the other.
+#[derive(Default)]
+pub struct Staging {
+    uploads: [Bank; 2],
+    downloads: [Bank; 2],
+}
+
+impl Bank {
+    /// Enough buffers for `bytes`, and how many bytes go in each.
+    fn prepare(&mut self, gpu: &Gpu, bytes: usize, usage: BufferUsages) -> Result<(Self, usize)> {
+        let piece = bytes.div_ceil(LANES).max(LEAST_PIECE).next_multiple_of(256);
+        let count = bytes.div_ceil(piece);
+        while self.buffers.len() < count {
+            self.buffers.push(create_buffer(&gpu.device, PIECE as u64, usage)?);
+        }
+        let buffers = self.buffers[..count].to_vec();
+        Ok((Self { buffers, submission: self.submission.clone() }, piece))
+    }
+
+    /// Maps each buffer, passes it to `copy` with its piece, and unmaps it.
+    fn exchange<P: Send>(
+        &self,
+        gpu: &Gpu,
+        mode: MapMode,
+        pieces: impl Iterator<Item = P>,
+        copy: impl Fn(&wgpu::Buffer, P) -> std::result::Result<(), wgpu::MapRangeError> + Sync,
+    ) -> Result<()> {
+        gpu.map(&self.buffers, mode, self.submission.clone())?;
+        let jobs = std::sync::Mutex::new(self.buffers.iter().zip(pieces).collect::<Vec<_>>());
+        let next = || crate::gpu::lock(&jobs).pop();
+        let work = || std::iter::from_fn(next).try_for_each(|(buffer, piece)| copy(buffer, piece));
+        let copied = thread::scope(|scope| {
+            let spawn = |_| thread::Builder::new().spawn_scoped(scope, work).ok();
+            let helpers: Vec<_> = (1..self.buffers.len()).filter_map(spawn).collect();
+            let joined = |helper: thread::ScopedJoinHandle<'_, _>| {
+                helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            };
+            work().and(helpers.into_iter().try_for_each(joined))
+        });
+        self.buffers.iter().for_each(wgpu::Buffer::unmap);
+        copied.map_err(|error| Error::new(ErrorKind::Runtime, format!("staging failed: {error}")))
     }
 }
 
-fn unmapped(error: wgpu::MapRangeError) -> Error {
-    Error::new(ErrorKind::Runtime, format!("a staging buffer was not mapped: {error}"))
+/// The start and the length of each piece.
+fn spans(bytes: usize, piece: usize) -> impl Iterator<Item = (u64, u64)> {
+    (0..bytes).step_by(piece).map(move |start| (start as u64, piece.min(bytes - start) as u64))
 }
 
 impl Stream {
@@ -44,20 +83,23 @@ impl Stream {
             if block.last_batch.load(Ordering::Relaxed) == self.batch {
                 self.flush(gpu)?;
             }
-            gpu.queue.write_buffer(&block.buffer, 0, bytes);
+            self.write(gpu, &block.buffer, bytes)?;
             return Ok(block);
         }
-        for (position, chunk) in bytes.chunks(CHUNK).enumerate() {
-            let (size, offset) = (chunk.len() as u64, (position * CHUNK) as u64);
-            self.staging.uploads.rotate_left(1);
-            let (staging, last_read) = self.staging.uploads[0].clone();
-            gpu.map(&staging, MapMode::Write, size, last_read)?;
-            staging.get_mapped_range_mut(..size).map_err(unmapped)?.copy_from_slice(chunk);
-            staging.unmap();
-            let copied = self.submit(gpu, |encoder| {
-                encoder.copy_buffer_to_buffer(&staging, 0, &block.buffer, offset, size);
+        let usage = BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC;
+        for (round, chunk) in bytes.chunks(LANES * PIECE).enumerate() {
+            self.staging.uploads.swap(0, 1);
+            let (bank, piece) = self.staging.uploads[0].prepare(gpu, chunk.len(), usage)?;
+            bank.exchange(gpu, MapMode::Write, chunk.chunks(piece), |buffer, piece| {
+                buffer.get_mapped_range_mut(..piece.len() as u64)?.copy_from_slice(piece);
+                Ok(())
             })?;
-            self.staging.uploads[0].1 = Some(copied);
+            let offset = (round * LANES * PIECE) as u64;
+            self.staging.uploads[0].submission = Some(self.submit(gpu, |encoder| {
+                for (buffer, (start, size)) in bank.buffers.iter().zip(spans(chunk.len(), piece)) {
+                    encoder.copy_buffer_to_buffer(buffer, 0, &block.buffer, offset + start, size);
+                }
+            })?);
         }
         Ok(block)
     }
@@ -70,23 +112,35 @@ impl Stream {
         offset: u64,
         bytes: &mut [u8],
     ) -> Result<()> {
-        let (total, buffers) = (bytes.len(), self.staging.downloads.clone());
-        let mut request = |position: usize| {
-            let start = position * CHUNK;
-            let (from, size) =
-                (offset + start as u64, total.saturating_sub(start).min(CHUNK) as u64);
-            let copy = |encoder: &mut wgpu::CommandEncoder| {
-                encoder.copy_buffer_to_buffer(source, from, &buffers[position % 2], 0, size);
-            };
-            (size > 0).then(|| self.submit(gpu, copy)).transpose()
+        let (total, usage) = (bytes.len(), BufferUsages::MAP_READ | BufferUsages::COPY_DST);
+        let mut request = |round: usize| {
+            let done = round * LANES * PIECE;
+            if done >= total {
+                return Result::Ok(None);
+            }
+            let size = (total - done).min(LANES * PIECE);
+            let (mut bank, piece) = self.staging.downloads[round % 2].prepare(gpu, size, usage)?;
+            bank.submission = Some(self.submit(gpu, |encoder| {
+                for (buffer, (start, size)) in bank.buffers.iter().zip(spans(size, piece)) {
+                    encoder.copy_buffer_to_buffer(
+                        source,
+                        offset + done as u64 + start,
+                        buffer,
+                        0,
+                        size,
+                    );
+                }
+            })?);
+            Ok(Some((bank, piece)))
         };
         let mut next = request(0)?;
-        for (position, chunk) in bytes.chunks_mut(CHUNK).enumerate() {
-            let (staging, size) = (&buffers[position % 2], chunk.len() as u64);
-            let copied = std::mem::replace(&mut next, request(position + 1)?);
-            gpu.map(staging, MapMode::Read, size, copied)?;
-            chunk.copy_from_slice(&staging.get_mapped_range(..size).map_err(unmapped)?);
-            staging.unmap();
+        for (round, chunk) in bytes.chunks_mut(LANES * PIECE).enumerate() {
+            if let Some((bank, piece)) = std::mem::replace(&mut next, request(round + 1)?) {
+                bank.exchange(gpu, MapMode::Read, chunk.chunks_mut(piece), |buffer, piece| {
+                    piece.copy_from_slice(&buffer.get_mapped_range(..piece.len() as u64)?);
+                    Ok(())
+                })?;
+            }
         }
         Ok(())
     }

@@ -18,9 +18,9 @@ __all__ = ["tynx_backend"]
 
 @functools.cache
 def _open(index: int) -> WgpuBackend:
-    from ._backend import WgpuBackend
+    from ._backend import open_adapter
 
-    return WgpuBackend(index)
+    return open_adapter(index)
 
 
 @hookimpl

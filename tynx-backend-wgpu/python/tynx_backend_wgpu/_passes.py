@@ -27,7 +27,7 @@ def without_dead(steps: Sequence[Step], results: Collection[Slot]) -> list[Step]
 
 
 def split_stable(steps: Sequence[Step], stable: Collection[Slot]) -> tuple[list[Step], list[Step]]:
-    """The steps that depend on stable slots alone, such as those that pack weights, and the rest."""
+    """The steps that depend on stable slots alone, as packing weights does, and the rest."""
     writers = Counter(slot for step in steps for slot in step.writes())
     known, ahead, rest = set(stable), [], []
     for step in steps:
@@ -108,7 +108,8 @@ def fuse(steps: Sequence[Step], max_bindings: int) -> list[Step]:
                 if any((needed | made) & makes for needed, made in between):
                     continue
                 fused.append(fused.pop(position))
-            producer.stores, producer.name = stores, f"{producer.name} + {step.name}"
+            producer.stores = stores
+            producer.name += "" if step.name in producer.name else f" + {step.name}"
             touched[producer] = (needs | reads - makes, makes | writes)
             return True
         return False

@@ -28,11 +28,8 @@ class Adapter(NamedTuple):
     max_buffer_bytes: int
     max_bindings: int
     shared_bytes: int
-
-    @property
-    def units(self) -> int:
-        """How many workgroups it takes to fill it. No API says, so this guesses high."""
-        return {"discrete": 128, "software": 2}.get(self.kind, 16)
+    units: int
+    """How many workgroups it takes to give each of its multiprocessors one."""
 
 
 class Fault(NamedTuple):
@@ -104,7 +101,7 @@ class Planner:
         self.faults.append(Fault(error, f"{self.where}: {message}"))
         return values.constant(len(self.faults) - 1, "uint32", shape)
 
-    def store(self, *stores: tuple[Value, Value], checks: bool = False) -> None:
+    def store(self, *stores: tuple[Value, Value], checks: bool = False, name: str = "") -> None:
         """Write values of one shape to their targets, walking the first target in memory order."""
         if size := math.prod(stores[0][0].shape):
             order = values.memory_order(stores[0][0])
@@ -112,7 +109,7 @@ class Planner:
                 (cast(Load, values.permute(target, order)), values.permute(value, order))
                 for target, value in stores
             ]
-            self.steps.append(Step(self.primitive, self.label, size, turned, checks=checks))
+            self.steps.append(Step(name or self.primitive, self.label, size, turned, checks=checks))
 
     def target(self, value: Value, order: Sequence[int]) -> Load:
         """New memory for a value, with its axes in `order`."""
@@ -122,7 +119,8 @@ class Planner:
     def _copy(self, value: Value, order: Shape) -> Load:
         if (value, order) not in self._stored:
             self._stored[value, order] = self.target(value, order)
-            self.store((self._stored[value, order], value))
+            name = "pointwise" if isinstance(value, Term) else "copy"
+            self.store((self._stored[value, order], value), name=name)
         return self._stored[value, order]
 
     def plain(self, value: Value) -> Load:

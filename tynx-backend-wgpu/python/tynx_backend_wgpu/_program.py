@@ -78,7 +78,7 @@ def _number_slots(
 
 
 class Program:
-    """Steps that run as one call. It takes the `given` slots that it reads, which `inputs` lists."""
+    """Steps that run as one call. `inputs` lists which of the `given` slots they read."""
 
     def __init__(
         self,

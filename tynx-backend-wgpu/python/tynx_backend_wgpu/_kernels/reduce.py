@@ -76,7 +76,9 @@ def reduce_last(plan: Planner, operation: str, value: Value, rank: int, by_rows:
     vector = vector and (length if by_rows else results) % 4 == 0
     step, width = (4 if vector and by_rows else 1), (4 if vector and not by_rows else 1)
     columns, items = results // width, length // step
-    if by_rows:
+    if operation == "mul" and length <= _MAX_TURNS:
+        team = 1  # Members with equal factors would round alike, and their errors would add up.
+    elif by_rows:
         team = _team_size(items)
     elif length <= 32 or columns >= _THREADS * 2 * plan.adapter.units:
         team = 1
@@ -86,6 +88,7 @@ def reduce_last(plan: Planner, operation: str, value: Value, rank: int, by_rows:
     tiles, turns = ceil_div(columns, per_group), ceil_div(items, team)
     # Too few workgroups would idle most of the GPU, so they then share the length between them.
     splits = min(4 * plan.adapter.units // tiles, turns // 8) if turns > 32 else 1
+    splits = 1 if operation == "mul" and team == 1 else splits
     chunk = ceil_div(turns, max(splits, ceil_div(turns, _MAX_TURNS))) * team * step
     splits = ceil_div(length, chunk)
     operand = value
@@ -122,11 +125,14 @@ def reduce_last(plan: Planner, operation: str, value: Value, rank: int, by_rows:
                 }}
             }}
             {_across_team("total", join, team, spacing)}
-            if ((member == 0u) & (column < {count})) {{ store(split * {count} + column, total); }}"""
+            if ((member == 0u) & (column < {count})) {{
+                store(split * {count} + column, total);
+            }}"""
         return source.launch(_THREADS, tiles * splits, main)
 
+    name = f"{plan.primitive}: reduce {results}×{length}"
     result: Value = plan.kernel(
-        plan.primitive, (splits, *shape), value.dtype, core, [value], results * length
+        name, (splits, *shape), value.dtype, core, [value], results * length
     )
     parts_last = values.permute(result, [*range(1, len(shape) + 1), 0])
     return plan.cast(reduce_last(plan, operation, parts_last, 1, results == 1), dtype)

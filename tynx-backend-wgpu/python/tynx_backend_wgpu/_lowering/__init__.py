@@ -1,4 +1,4 @@
-"""Each primitive as lazy values and kernels. A lowering takes the planner, then as the primitive."""
+"""Each primitive as lazy values and kernels. A lowering takes the planner first."""
 
 from __future__ import annotations
 

@@ -41,6 +41,13 @@ def _along_rows(
 
 
 _SOFTMAX = (("maximum", "x0"), ("add", "exp_f32(x0 - s0)"))
+# Counting the maxima apart keeps the tiny log-probability of a confident class.
+_PEAKS_APART = (
+    ("maximum", "x0"),
+    ("add", "select(exp_f32(x0 - s0), 0.0, is_finite_f32(x0) & (x0 == s0))"),
+    ("add", "f32(x0 == s0)"),
+)
+_LOG_SOFTMAX = "x0 - s0 - log1p_f32(s1 + max(s2 - 1.0, 0.0))"
 _MOMENTS = (("add", "x0"), ("add", "(x0 - s0 / n) * (x0 - s0 / n)"))
 _INVERSE_DEVIATION = "inverseSqrt(s1 / n + number)"
 _STANDARD = f"(x0 - s0 / n) * {_INVERSE_DEVIATION}"
@@ -67,7 +74,7 @@ def _layer_norm_backward(
 LOWERINGS: dict[str, Callable[..., Any]] = {
     "matmul": _matmul,
     "softmax": functools.partial(_along_rows, _SOFTMAX, "exp_f32(x0 - s0) / s1"),
-    "log_softmax": functools.partial(_along_rows, _SOFTMAX, "x0 - s0 - log_f32(s1)"),
+    "log_softmax": functools.partial(_along_rows, _PEAKS_APART, _LOG_SOFTMAX),
     "softmax_backward": functools.partial(_along_rows, [("add", "x0 * x1")], "x1 * (x0 - s0)"),
     "layer_norm": _layer_norm,
     "layer_norm_backward": _layer_norm_backward,

@@ -28,13 +28,13 @@ fn round_to_float16(x: f32) -> f32 {
 // GPUs multiply by a reciprocal, so 6 / 3 need not be 2. One step of Newton's method mends that.
 fn refined_div(a: f32, b: f32) -> f32 {
     let rough = a / b;
-    let refined = rough + fma(-rough, b, a) / b;
+    let refined = fma(fma(-rough, b, a), 1.0 / b, rough);
     return select(rough, refined, is_finite_f32(refined) & (rough != 0.0));
 }
 
 fn refined_sqrt(x: f32) -> f32 {
     let rough = sqrt(x);
-    let refined = rough + fma(-rough, rough, x) * 0.5 / rough;
+    let refined = fma(fma(-rough, rough, x), 0.5 / rough, rough);
     return select(select(rough, refined, is_finite_f32(refined)), nan_f32(), x < 0.0);
 }
 

@@ -1,0 +1,136 @@
+"""A compiled graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tynx.backend import Graph
+
+from . import _native
+from . import _values as values
+from ._plan import Buffer, Layout, Plan, lower_graph
+from ._planner import Planner
+from ._values import Term, Value
+
+if TYPE_CHECKING:
+    from ._backend import WgpuBackend
+
+_MAX_PLANS = 8
+
+
+@dataclass
+class Family:
+    """Graphs that differ only in their sizes."""
+
+    members: int = 0
+
+    @property
+    def patience(self) -> int:
+        """How often a member runs node by node before it is planned.
+
+        A plan costs as much as about a hundred such runs, and is wasted on sizes that never recur,
+        as in decoding with a growing cache.
+        """
+        return min(2 * (self.members - 2), 100)
+
+
+@functools.lru_cache(4096)
+def _is_whole(layout: Layout) -> bool:
+    """Whether the elements fill the start of their storage, with the axes in any order."""
+    load = layout.load()
+    in_memory_order = values.permute(load, values.memory_order(load))
+    return layout.offset == 0 and (values.is_row_major(in_memory_order) or 0 in layout.shape)
+
+
+class Executable:
+    """A graph, planned for the way in which its inputs are laid out.
+
+    It never overwrites an input, and waits for its checks before it returns. So a run that fails
+    changes nothing.
+    """
+
+    def __init__(self, backend: WgpuBackend, graph: Graph, family: Family) -> None:
+        self._backend, self._graph, self._family = backend, graph, family
+        self._constants = {i: buffer for i, buffer in graph.constants.items() if not buffer.words}
+        self._storages = [buffer.storage for buffer in self._constants.values()]
+        self._plans: dict[tuple[Layout, ...], Plan] = {}
+        self._half = getattr(graph, "precision", "") == "float16"
+        self._plans_at_once = self._half or len(graph.nodes) == 1
+        self._runs = 0
+        family.members += 1
+
+    def _check(self, layouts: Sequence[Layout]) -> None:
+        expected = [self._graph.values[index] for index in self._graph.inputs]
+        if len(layouts) != len(expected):
+            raise ValueError(f"the graph takes {len(expected)} inputs, and got {len(layouts)}")
+        for position, (layout, (shape, dtype)) in enumerate(zip(layouts, expected, strict=True)):
+            if (layout.shape, layout.dtype) != (tuple(shape), dtype):
+                raise ValueError(
+                    f"the graph's input {position} is {dtype}{list(shape)}, and got "
+                    f"{layout.dtype}{list(layout.shape)}"
+                )
+
+    def _plan(self, layouts: Sequence[Layout]) -> Plan:
+        self._check(layouts)
+        graph, planner = self._graph, Planner(self._backend.adapter, self._half)
+        indices = [*graph.inputs, *self._constants]
+        loads = [x.load() for x in (*layouts, *(c.layout for c in self._constants.values()))]
+        known: dict[int, Value] = {
+            index: Term(buffer.layout.shape, buffer.layout.dtype, "", words=buffer.words)
+            for index, buffer in graph.constants.items()
+            if buffer.words
+        }
+        known.update(zip(indices, loads, strict=True))
+        results = lower_graph(planner, known, graph.nodes, graph.outputs)
+        planner.primitive, planner.label = "pointwise", ""
+        steady = {*graph.stable, *self._constants}
+        stable = [position for position, index in enumerate(indices) if index in steady]
+        return Plan(self._backend.kernels, planner, loads, results, stable, specialise=True)
+
+    def _ready(self, inputs: Sequence[Buffer]) -> tuple[Plan, list[_native.Storage]]:
+        plan = self._plans.get(tuple([x.layout for x in inputs]))
+        if plan is None:
+            # Slices are copied, or each minibatch cut from a data set would need its own plan.
+            inputs = [x if _is_whole(x.layout) else self._backend.copy(x) for x in inputs]
+            layouts = tuple(x.layout for x in inputs)
+            plan = self._plans.get(layouts)
+            if plan is None:
+                plan = self._plan(layouts)
+                recent = list(self._plans.items())[1 - _MAX_PLANS :]
+                self._plans = dict([*recent, (layouts, plan)])
+        return plan, [x.storage for x in inputs] + self._storages
+
+    def _node_by_node(self, inputs: Sequence[Buffer]) -> list[Buffer]:
+        """Eager kernels take their sizes as parameters, so new sizes compile nothing."""
+        self._check([x.layout for x in inputs])
+        graph, run = self._graph, self._backend.run
+        live = {**graph.constants, **dict(zip(graph.inputs, inputs, strict=True))}
+        last_use = {index: node for node in graph.nodes for index in node.inputs}
+        kept = set(graph.outputs)
+        for node in graph.nodes:
+            try:
+                result = run(node.primitive, [live[i] for i in node.inputs], node.settings)
+            except (IndexError, ArithmeticError, MemoryError) as error:
+                where = f"{node.primitive} at {node.label}" if node.label else node.primitive
+                raise type(error)(str(error).replace(node.primitive, where, 1)) from None
+            live.update(
+                zip(node.outputs, result if len(node.outputs) > 1 else [result], strict=True)
+            )
+            for index in node.inputs:
+                if last_use[index] is node and index not in kept:
+                    live.pop(index, None)
+        return [live[index] for index in graph.outputs]
+
+    def run(self, inputs: Sequence[Buffer], donated: Sequence[int], /) -> Sequence[Buffer]:
+        self._runs += 1
+        if not (self._plans or self._plans_at_once) and self._runs <= self._family.patience:
+            return self._node_by_node(inputs)
+        plan, storages = self._ready(inputs)
+        return plan.run(storages)
+
+    def profile(self, inputs: Sequence[Buffer]) -> list[tuple[str, str, float, float]]:
+        plan, storages = self._ready(inputs)
+        return plan.profile(storages)

@@ -1,0 +1,125 @@
+"""What the tiled matrix kernels share: finding a tile, fetching its operands and storing it."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from .._dtypes import FORMS
+from .._planner import Stores
+from .._source import Groups, Source, loads_vectors
+from .._values import Load
+from . import ceil_div
+
+
+class Problem(NamedTuple):
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+
+
+class Tile(NamedTuple):
+    """The block of the result that a workgroup computes, and the depth that it adds at a time."""
+
+    rows: int
+    columns: int
+    depth: int
+    threads: int
+    speed: float = 1.0
+    """Its arithmetic rate on a busy GPU, relative to the best float32 tile's."""
+
+    def groups(self, problem: Problem, chunk: int) -> int:
+        """The workgroups of a product whose depth is split into chunks."""
+        tiles = ceil_div(problem.rows, self.rows) * ceil_div(problem.columns, self.columns)
+        return tiles * problem.batch * ceil_div(problem.depth, chunk)
+
+
+class Operand(NamedTuple):
+    """One factor, indexed by batch, by its own side of the result, and by depth."""
+
+    load: Load
+    groups: Groups
+    along_depth: bool
+    """Whether it is fetched in vectors along the depth, and not along its side."""
+
+    @classmethod
+    def of(cls, load: Load, groups: Groups) -> Operand:
+        def distance(group: int) -> float:
+            if loads_vectors(load, groups, group):
+                return 0
+            moving = [axis for axis in groups[group] if load.shape[axis] > 1]
+            return (abs(load.address.strides[moving[-1]]) if moving else 0) or math.inf
+
+        return cls(load, groups, distance(2) < distance(1))
+
+    def define_fetch(self, source: Source, name: str, ragged: bool) -> None:
+        """Define `name(batch, side, k)`: four elements, zero beyond the depth if `ragged`.
+
+        Beyond its side it repeats the edge, since those results are never stored.
+        """
+        sizes = [math.prod(self.load.shape[axis] for axis in axes) for axes in self.groups]
+        vector, wgsl = 1 + self.along_depth, FORMS[self.load.dtype].wgsl
+        whole = sizes[vector] % 4 == 0
+        read = source.reader(self.load, self.groups, vector if whole else None)
+        last = [source.number(sizes[g] - (4 if whole and g == vector else 1)) for g in (1, 2)]
+
+        def element(side: str, k: str, zero: str) -> str:
+            if not ragged:
+                return f"{read}(batch, min({side}, {last[0]}), {k})"
+            code = f"{read}(batch, min({side}, {last[0]}), min({k}, {last[1]}))"
+            return f"select({zero}, {code}, {k} <= {last[1]})"
+
+        if whole:
+            code = element("side", "k", f"vec4<{wgsl}>()")
+        else:
+            places = [
+                ("side", f"k + {i}u") if vector == 2 else (f"side + {i}u", "k") for i in range(4)
+            ]
+            code = f"vec4({', '.join(element(*place, f'{wgsl}()') for place in places)})"
+        source.parts.append(
+            f"fn {name}(batch: u32, side: u32, k: u32) -> vec4<{wgsl}> {{ return {code}; }}"
+        )
+
+
+def define_put(source: Source, stores: Stores, problem: Problem, dtype: str) -> None:
+    """Define `put(matrix, row, column, four)`, which stores whatever falls inside the result."""
+    whole = problem.columns % 4 == 0
+    source.storer(stores, whole, dtype)
+    rows, columns = source.number(problem.rows), source.number(problem.columns)
+    lanes = f"for (var j = 0u; j < min(4u, {columns} - column); j++) {{ store(i + j, four[j]); }}"
+    source.parts.append(f"""
+        fn put(matrix_index: u32, row: u32, column: u32, four: vec4<{FORMS[dtype].wgsl}>) {{
+            if ((row < {rows}) & (column < {columns})) {{
+                let i = (matrix_index * {rows} + row) * {columns} + column;
+                {"store(i, four);" if whole else lanes}
+            }}
+        }}""")
+
+
+def locate(source: Source, problem: Problem, tile: Tile, chunk: int) -> str:
+    """WGSL that finds a workgroup's matrix, corner and range of depth."""
+    across = source.number(ceil_div(problem.columns, tile.columns))
+    down, batches = source.number(ceil_div(problem.rows, tile.rows)), source.number(problem.batch)
+    return f"""
+        let a_corner = group / {across} % {down} * {tile.rows}u;
+        let b_corner = group % {across} * {tile.columns}u;
+        let matrix_index = group / {across} / {down};
+        let batch = matrix_index % {batches};
+        let first = matrix_index / {batches} * {source.number(chunk)};
+        let end = min(first + {source.number(chunk)}, {source.number(problem.depth)});"""
+
+
+def pipelined(fetches: list[str], writes: list[str], multiply: str, tile: Tile) -> str:
+    """The loop over the depth. The next tile is fetched, at {k}, while this one is multiplied."""
+    return f"""
+        {" ".join(f"var next{n} = {code.format(k='first')};" for n, code in enumerate(fetches))}
+        for (var k = first + {tile.depth}u; k < end + {tile.depth}u; k += {tile.depth}u) {{
+            {" ".join(write.format(f"next{n}") for n, write in enumerate(writes))}
+            workgroupBarrier();
+            if (k < end) {{
+                {" ".join(f"next{n} = {code.format(k='k')};" for n, code in enumerate(fetches))}
+            }}
+            {multiply}
+            workgroupBarrier();
+        }}"""
