@@ -41,7 +41,7 @@ lint: $(VENV)/lint.done
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	cargo fmt --all --check
-	PYO3_PYTHON=$(abspath $(BIN))/python cargo clippy --locked --workspace --all-targets -- -D warnings
+	PYO3_PYTHON=$(abspath $(BIN))/python cargo clippy --release --locked --workspace --all-targets -- -D warnings
 
 bench: $(PEERS)/tynx.done
 	$(PEERS)/bin/python -m benchmarks $(ARGS)
