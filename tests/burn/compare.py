@@ -12,7 +12,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-sys.path[:0] = [str(Path(__file__).parents[1]), str(Path(__file__).parents[2])]
+sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import tynx
 from benchmarks import models
@@ -52,6 +53,9 @@ def node_outcomes(cases, folder):
             break
     jobs = [(folder / case.name, case.inputs, len(case.outputs)) for case in kept]
     for case, got in zip(kept, run_crates(jobs, folder / "runner", as_modules=True), strict=True):
+        if isinstance(got, str) and "with overflow" in got:
+            outcomes[case.name] = "stopped by a debug build's check for overflow"
+            continue
         try:
             outcomes[case.name] = judge(case, with_ranks_of(got, case.outputs))
         except AssertionError as error:

@@ -98,10 +98,11 @@ def run_crates(jobs, folder, *, as_modules=False, release=False):
             shape, dtype = list(array.shape) or [1], _variant(array.dtype)
             arguments.append(f'read("{index}.in{position}", {shape}, DType::{dtype})')
         parts = [f"y.{position}" for position in range(count)] if count > 1 else ["y"]
+        model = f"{crates[crate]}::load(&Device::flex())"
         calls += [
             f'    eprintln!("job {index}");',
             "    let _ = std::panic::catch_unwind(|| {",
-            f"        let y = {crates[crate]}::load(&Device::flex()).forward({', '.join(arguments)});",
+            f"        let y = {model}.forward({', '.join(arguments)});",
             *(f'        write("{index}.out{i}", {part});' for i, part in enumerate(parts)),
             "    });",
         ]

@@ -79,7 +79,7 @@ class NodeCase(NamedTuple):
         )
 
     def with_constant_settings(self):
-        """The case with its small inputs after the first as initializers, as real files have them."""
+        """The case with its small inputs as initializers, as real files have their settings."""
         model, kept = onnx.load_from_string(self.model), []
         for index, (info, array) in enumerate(
             zip(list(model.graph.input), self.inputs, strict=True)

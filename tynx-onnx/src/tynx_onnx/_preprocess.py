@@ -151,11 +151,7 @@ def _converted(model: ModelProto, target: int) -> ModelProto:
     model = version_converter.convert_version(model, target)
     if source < 11 <= target:
         _keep_old_resampling(model, resized)
-    for field in ("metadata_props", "doc_string", "producer_name", "producer_version"):
-        if field == "metadata_props":
-            helper.set_model_props(model, {e.key: e.value for e in original.metadata_props})
-        else:
-            setattr(model, field, getattr(original, field))
+    helper.set_model_props(model, {entry.key: entry.value for entry in original.metadata_props})
     needed = helper.find_min_ir_version_for(list(model.opset_import), ignore_unknown=True)
     model.ir_version = max(model.ir_version, needed)
     editor = Editor(model)
@@ -164,19 +160,23 @@ def _converted(model: ModelProto, target: int) -> ModelProto:
     return model
 
 
+def _described(node: NodeProto) -> str:
+    return f"node {node.name or node.output[0]!r} ({node.op_type})"
+
+
 def _refuse_changed_meaning(model: ModelProto, source: int, target: int) -> None:
     """Opset 13 made these work along one axis, where they had flattened those that follow it."""
     graph = model.graph
     values = (*graph.input, *graph.value_info, *graph.output)
     ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in values}
+    # ONNX's converter allows for that only when it upgrades Softmax and LogSoftmax.
+    overlooked = ("Hardmax",) if source < 13 else ("Hardmax", "Softmax", "LogSoftmax")
     for node in all_nodes(graph.node):
-        if node.op_type == "Hardmax" and not node.domain:
+        if node.op_type in overlooked and not node.domain:
             given = next((a.i for a in node.attribute if a.name == "axis"), None)
             axis = (1 if source < 13 else -1) if given is None else given
             if axis not in (-1, ranks.get(node.input[0], 0) - 1):
-                raise ValueError(
-                    f"node {node.name or node.output[0]!r} (Hardmax) would have another meaning"
-                )
+                raise ValueError(f"{_described(node)} would have another meaning")
             if given is None:
                 node.attribute.append(helper.make_attribute("axis", axis))
 
@@ -195,7 +195,7 @@ def _keep_old_resampling(model: ModelProto, outputs: set[str]) -> None:
         rounding = "ceil" if (factors < 1).any() else "floor"
         is_nearest = all(a.s == b"nearest" for a in node.attribute if a.name == "mode")
         if is_nearest and rounding == "ceil" and (factors > 1).any():
-            raise ValueError(f"node {node.name or node.output[0]!r} (Resize) has no newer equal")
+            raise ValueError(f"{_described(node)} has no newer equal")
         settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
         retain(node.attribute, lambda attribute: attribute.name not in settings)  # noqa: B023
         node.attribute.extend(helper.make_attribute(*setting) for setting in settings.items())

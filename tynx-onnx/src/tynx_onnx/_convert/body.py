@@ -16,6 +16,7 @@ import numpy as np
 
 from tynx._capture.program import Value
 from tynx._dim import is_dynamic, same, source
+from tynx_onnx._convert.helpers import CELLS
 from tynx_onnx._convert.idioms import MOVES
 from tynx_onnx._convert.layers import Layers
 from tynx_onnx._convert.names import Names
@@ -31,7 +32,7 @@ _MAX_STEPS_IN_LINE = 4
 _LONG_LIFE = 32
 _HEAVY = frozenset(
     {"linear", "conv", "conv_input_grad", "layer_norm", "batch_norm", "attention", "matmul"}
-    | {"max_pool", "avg_pool", "take", "concat", "where"}
+    | {"max_pool", "avg_pool", "take", "concat", "where", *CELLS}
 )
 _SIZE_NAMES = {3: ("batch", "size", "size"), 4: ("batch", "size", "height", "width")}
 
@@ -288,8 +289,8 @@ def identifiers(code: str) -> set[str]:
 
 
 def _role(step: Step) -> str:
-    if step.name == "arange":
-        return "positions"
+    if step.name in ("arange", "lstm"):
+        return "positions" if step.name == "arange" else "states"
     return {"bool": "mask", "int64": "indices"}.get(step.outputs[0].dtype, "")
 
 

@@ -17,11 +17,7 @@ _Range = tuple[float, float]
 
 
 def tighten_sizes(network: Network) -> None:
-    sizes = (size for value in network.inputs for size in value.shape)
-    scope = next((size.scope for size in sizes if type(size) is Dim), None)
-    if scope is None:
-        return
-    tighten = _Tightener(scope)
+    tighten = _Tightener(network.scope)
     for step in network.steps:
         for value in step.outputs:
             value.shape = tighten(value.shape)

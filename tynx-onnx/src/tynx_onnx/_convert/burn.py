@@ -11,12 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from tynx._capture.program import Value
-from tynx._dim import is_dynamic, same
+from tynx._dim import is_dynamic
 from tynx._dtypes import int32
-from tynx_onnx._convert import forms, idioms
+from tynx_onnx._convert import forms, helpers, idioms
 from tynx_onnx._convert.body import float_text, identifiers
 from tynx_onnx._convert.burn_steps import (
-    HELPERS,
     BurnBody,
     array,
     creation_options,
@@ -80,8 +79,6 @@ burn = {{ version = "=0.22.1", default-features = false }}
 [features]
 default = ["flex"]
 flex = ["burn/flex"]
-std = ["burn/std"]
-wgpu = ["std", "burn/wgpu"]
 """
 _LIBRARY = """\
 //! A model converted from ONNX. [`load`] returns it with its weights.
@@ -111,12 +108,13 @@ pub fn load(device: &Device) -> Model {
 
 def write_crate(network: Network, folder: Path, name: str) -> None:
     idioms.simplify(network, _is_whole)
-    rewrite(network, forms.explicit_padding(_takes_its_padding))
+    rewrite(network, forms.pooling_options)
+    rewrite(network, forms.explicit_padding)
     orient_linear_weights(network, transposed=False)
     _store_bools_as_integers(network)
     layers = Layers(network, Names([*_KEYWORDS, *_IN_DERIVED_CODE], snake_case=True), _parts)
     imported = [item for items in _IMPORTS.values() for item in items]
-    locals_ = Names([*_KEYWORDS, *imported, *HELPERS, "device", "load"], snake_case=True)
+    locals_ = Names([*_KEYWORDS, *imported, *helpers.RUST, "device", "load"], snake_case=True)
     source = _source(BurnBody(network, layers, locals_))
 
     (folder / "src").mkdir()
@@ -156,10 +154,6 @@ def _is_whole(network: Network, step: Step) -> bool:
         value = settings["value"]
         return dtype != "bool" and not is_dynamic(value) and (dtype == "float32" or value == 0)
     return step.name in forms.ALWAYS_WHOLE
-
-
-def _takes_its_padding(step: Step) -> bool:
-    return same(step.settings["pads_before"], step.settings["pads_after"])
 
 
 def _store_bools_as_integers(network: Network) -> None:
@@ -285,6 +279,11 @@ def _forward(body: BurnBody) -> list[str]:
     ]
 
 
+def _mentions(code: str) -> set[str]:
+    # Fields may share a name with a function, and comments with anything.
+    return identifiers(re.sub(r"///.*|\b\w+: ", "", code))
+
+
 def _source(body: BurnBody) -> str:
     forward, members = _forward(body), _members(body)
     model = "\n".join(
@@ -306,13 +305,12 @@ def _source(body: BurnBody) -> str:
             "}\n",
         ]
     )
-    # Fields may share a name with a function, and comments with anything.
-    words = identifiers(re.sub(r"///.*|\b\w+: ", "", model)) | {"*"}
+    called = [text for name, text in helpers.RUST.items() if name in _mentions(model)]
+    words = _mentions("".join([model, *called])) | {"*"}
     imports = []
     for module, items in _IMPORTS.items():
         if used := [item for item in items if item in words]:
             imports.append(
                 f"use {module}::{used[0] if len(used) == 1 else '{' + ', '.join(used) + '}'};"
             )
-    helpers = [text for name, text in HELPERS.items() if name in words]
-    return "\n".join(["\n".join(imports) + "\n", model, _LOAD, *helpers])
+    return "\n".join(["\n".join(imports) + "\n", model, _LOAD, *called])

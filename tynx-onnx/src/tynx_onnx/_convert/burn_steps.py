@@ -14,22 +14,12 @@ from tynx._capture.program import Value
 from tynx._dim import is_dynamic, same
 from tynx._dtypes import DType, float32
 from tynx._engine.tensor import Shape
-from tynx_onnx._convert import forms, sizes
+from tynx_onnx._convert import forms, helpers, sizes
 from tynx_onnx._convert.body import Body, call, float_text
 from tynx_onnx._convert.burnpack import dtype_variant
 from tynx_onnx._convert.layers import operands
 from tynx_onnx._convert.sizes import ATOM, PRODUCT, SUM, UNARY, Code
 from tynx_onnx._traced import Step
-
-HELPERS = {
-    "wrap_negative": """\
-/// Counts negative indices from the end, as ONNX does.
-fn wrap_negative<const D: usize>(indices: Tensor<D, Int>, size: usize) -> Tensor<D, Int> {
-    let negative = indices.clone().lower_elem(0);
-    indices.clone().mask_where(negative, indices + size as i64)
-}
-""",
-}
 
 _OPERATORS = {"add": ("+", SUM), "sub": ("-", SUM), "mul": ("*", PRODUCT), "div": ("/", PRODUCT)}
 _METHODS = frozenset(
@@ -89,8 +79,8 @@ class BurnBody(Body):
             return self._method(step.inputs[0], step.name)
         if step.name in _PAIRS:
             return self._pair(step, _PAIRS[step.name])
-        if step.name in ("relu", "relu6", "silu", "sigmoid"):
-            return call(step.name, self.operand(step.inputs[0]))
+        if step.name in ("relu", "relu6", "silu", "sigmoid", *helpers.CELLS):
+            return call(step.name, *map(self.operand, step.inputs))
         method: Callable[..., Code] | None = getattr(self, f"_write_{step.name}", None)
         if method is None:
             raise self.network.refusal(step, f"Burn has no exact {step.name}")
@@ -254,6 +244,12 @@ class BurnBody(Body):
         name = "clamp" if len(texts) == 2 else f"clamp_{next(iter(texts))}"
         return self._method(x, name, *texts.values())
 
+    def _write_quantize(self, step: Step, x: Value, zero: Value, **bounds: float) -> Code:
+        text, number = self._method(x, "round").text, self._number(zero)
+        if not number or number.text != "0.0":
+            text = f"({text} + {number.text if number else self._aligned(zero, step)})"
+        return call(f"{text}.clamp", *map(repr, bounds.values()))
+
     def _write_leaky_relu(self, step: Step, x: Value, slope: float) -> Code:
         return call("leaky_relu", self.operand(x), self._literal(slope, x.dtype).text)
 
@@ -321,6 +317,9 @@ class BurnBody(Body):
     ) -> Code:
         ranges = self._ranges(x, starts, update.shape, steps)
         return self._method(x, "slice_assign", ranges, self.operand(update))
+
+    def _write_item(self, step: Step, pair: Value, index: int) -> Code:
+        return Code(f"{self.receiver(pair)}.{index}")
 
     def _write_select(self, step: Step, x: Value, axis: int, index: int) -> Code:
         if len(x.shape) == 1:
@@ -413,6 +412,8 @@ class BurnBody(Body):
         ):
             if window[key] != default:
                 options += f".with_{name}({array(window[key])})"
+        for flag in (flag for flag in forms.POOLING_FLAGS if flag in window):
+            options += f".with_{flag}({str(window[flag]).lower()})"
         return call(f"{step.name}{len(kernel)}d", self.operand(x), options)
 
     _write_avg_pool = _write_max_pool
@@ -433,5 +434,6 @@ class BurnBody(Body):
             bias = f"Some({self.operand(mask) if same(mask.shape, scores) else whole})"
         options = "Default::default()"
         if not forms.has_usual_scale(step):
-            options = f"AttentionModuleOptions {{ scale: Some({float(scale)!r}), ..{options} }}"
+            field = f"scale: Some({float_text(scale, q.dtype)})"
+            options = f"AttentionModuleOptions {{ {field}, ..{options} }}"
         return call("attention", *map(self.operand, inputs[:3]), "None", bias, options)

@@ -46,7 +46,10 @@ def convert(
         network = read_network(model, shapes or {})
         with tempfile.TemporaryDirectory(dir=existing, prefix=".tynx-") as scratch:
             _WRITERS[to](network, Path(scratch), directory.resolve().name)
-            return _move_in(Path(scratch), directory)
+            written = _move_in(Path(scratch), directory)
+    if to == "torch" and directory / "model.pth" not in written:
+        (directory / "model.pth").unlink(missing_ok=True)  # It would hold an earlier model.
+    return written
 
 
 def _move_in(staged: Path, directory: Path) -> list[Path]:

@@ -1,7 +1,7 @@
 """Rules that give steps the form in which people write them.
 
-They add the steps `clamp`, `leaky_relu`, `ne`, `relu6`, `select`, `silu` and `wrap`, and leave each
-number that an elementwise step reads as a 0-d `full`.
+They add the steps `clamp`, `leaky_relu`, `ne`, `quantize`, `relu6`, `select`, `silu` and `wrap`,
+and leave each number that an elementwise step reads as a 0-d `full`.
 """
 
 from __future__ import annotations
@@ -10,16 +10,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tynx._capture.lowering import decomposed
 from tynx._capture.program import Value
-from tynx._devices import as_device
 from tynx._dim import is_dynamic, same
 from tynx._dtypes import float32
 from tynx._engine.tensor import Shape
-from tynx._primitives import PRIMITIVES
-from tynx.backend import Spec
 from tynx_onnx._convert.bounds import tighten_sizes
-from tynx_onnx._convert.network import Network, Rewriter, Rule, Stored, becomes, rewrite
+from tynx_onnx._convert.decomposition import decomposing, recurrent_loop, recurrent_weights
+from tynx_onnx._convert.network import Network, Rewriter, becomes, rewrite
 from tynx_onnx._traced import Step
 
 BROADCASTING = frozenset(
@@ -35,10 +32,10 @@ _Result = Step | Value | None
 def simplify(network: Network, is_whole: Callable[[Network, Step], bool]) -> None:
     """Decompose the optional primitives that a target lacks, and find the idioms."""
     tighten_sizes(network)
-    rewrite(network, _decomposing(is_whole), _wide_attention)
+    rewrite(network, recurrent_loop, decomposing(is_whole), recurrent_weights, _wide_attention)
     tighten_sizes(network)
     rules = [_stored_movement, _reshape, _permute, _numbers, _neutral, _select, _unpacked]
-    rules += [_wrap, _needless_wrap, _activation, _ne]
+    rules += [_wrap, _needless_wrap, _activation, _quantize, _ne]
     rules += [_linear_between_reshapes, _column_product, _bias]
     # A second round sees which values the first has left with a single reader.
     for _ in range(2):
@@ -56,36 +53,6 @@ def _keep_views_with_their_sources(network: Network) -> None:
         group = group_of[step.outputs[0]] = group_of[step.inputs[0]] if follows else groups[-1]
         group.append(step)
     network.steps = [step for group in groups for step in group]
-
-
-def _decomposing(is_whole: Callable[[Network, Step], bool]) -> Rule:
-    def rule(rewriter: Rewriter, step: Step) -> _Result:
-        primitive = PRIMITIVES.get(step.name)
-        if not primitive or not primitive.decomposition or is_whole(rewriter.network, step):
-            return None
-        if step.name == "random_uniform":
-            return None
-        specs = [Spec(value.shape, value.dtype) for value in step.inputs]
-        program = decomposed(primitive, specs, step.settings, as_device(None))
-        given = dict(zip(program.inputs, step.inputs, strict=True))
-
-        def own(value: Value) -> Value:
-            if value.array is not None:
-                rewriter.stored[value] = Stored("", value.array, False)
-            return given.get(value, value)
-
-        for op in program.ops:
-            inputs = tuple(map(own, op.inputs))
-            rewriter.add(Step(op.primitive.name, inputs, op.outputs, op.settings, step.label))
-        copies = [
-            Step("reshape", (own(result),), (output,), {"shape": output.shape}, step.label)
-            for result, output in zip(program.outputs, step.outputs, strict=True)
-        ]
-        for copy in copies[:-1]:
-            rewriter.add(copy)
-        return copies[-1]
-
-    return rule
 
 
 def _wide_attention(rewriter: Rewriter, step: Step) -> _Result:
@@ -137,7 +104,10 @@ def _covers(shapes: list[Shape], result: Shape) -> bool:
 
 
 def _numbers(rewriter: Rewriter, step: Step) -> _Result:
-    if step.name == "expand" and (number := rewriter.number(step.inputs[0])) is not None:
+    is_filled = step.name in MOVES and rewriter.maker(step.inputs[0], "full")
+    if (is_filled or step.name == "expand") and (
+        number := rewriter.number(step.inputs[0])
+    ) is not None:
         (result,) = step.outputs
         return becomes(step, "full", [], shape=result.shape, value=number, dtype=result.dtype)
     if step.name not in BROADCASTING:
@@ -249,6 +219,31 @@ def _activation(rewriter: Rewriter, step: Step) -> _Result:
             if found and found[0] is x and _compared_to_zero(rewriter, condition, x) == side:
                 return becomes(step, "leaky_relu", [x], slope=found[1])
     return None
+
+
+def _quantize(rewriter: Rewriter, step: Step) -> _Result:
+    """QuantizeLinear's rounding and saturation, with the gradient passed straight through."""
+
+    def detached(value: Value) -> Value | None:
+        detach = rewriter.maker(value, "stop_gradient")
+        return detach and detach.inputs[0]
+
+    correction = rewriter.maker(step.inputs[1], "where") if step.name == "sub" else None
+    limited = correction and detached(step.inputs[0])
+    clamp = limited and rewriter.maker(limited, "clamp")
+    if not correction or not clamp or None in clamp.settings.values():
+        return None
+    inside, nothing = map(rewriter.maker, correction.inputs, ("eq", "sub"))
+    if not inside or not nothing or inside.inputs != (limited, clamp.inputs[0]):
+        return None
+    x, shift = nothing.inputs[1], rewriter.maker(clamp.inputs[0], "add")
+    rounded = rewriter.maker((shift or clamp).inputs[0], "round")
+    if not rounded or detached(rounded.inputs[0]) is not x or detached(nothing.inputs[0]) is not x:
+        return None
+    if not _is(rewriter.number(correction.inputs[2]), 0):
+        return None
+    zero = shift.inputs[1] if shift else rewriter.scalar(0.0, x.dtype)
+    return becomes(step, "quantize", [x, zero], **clamp.settings)
 
 
 def _ne(rewriter: Rewriter, step: Step) -> _Result:

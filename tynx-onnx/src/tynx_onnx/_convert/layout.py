@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 
 WIDTH = 88
@@ -15,6 +16,18 @@ def wrapped(line: str, depth: int) -> list[str]:
     indent = _INDENT * depth
     if len(indent + line) <= WIDTH:
         return [indent + line]
+    lines = _statement(line, depth)
+    # Layout must never change the meaning, as a comma in the wrong brackets would.
+    trees = {_tree(text) for text in (line, "\n".join(lines).lstrip())}
+    return lines if len(trees) == 1 else [indent + line]
+
+
+def _tree(statement: str) -> str:
+    return ast.dump(ast.parse(statement + " pass" * statement.endswith(":")))
+
+
+def _statement(line: str, depth: int) -> list[str]:
+    indent = _INDENT * depth
     match = re.match(r"(return |[\w., ]+ = )(.*)", line)
     if match is None:
         return _split_at_bracket(line, depth)
@@ -57,7 +70,7 @@ def _split_at_bracket(text: str, depth: int) -> list[str]:
     items = _items(text[start:end])
     is_display = not re.match(r"[\w)\]]", text[start - 2 : start - 1])
     inner = [indent + _INDENT + text[start:end]]
-    if len(items) == 1 and not is_display:
+    if len(items) == 1:
         inner = _expression(items[0], depth + 1)
     elif len(inner[0]) > WIDTH or is_display:
         inner = [line for item in items for line in _expression(f"{item},", depth + 1)]

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tynx._capture.builder import settings_key
 from tynx._capture.program import Value
+from tynx._dim import Dim, SizeScope
 from tynx._dtypes import DType
 from tynx._engine.tensor import Shape
 from tynx_onnx._errors import ConversionError
@@ -40,6 +41,11 @@ class Network:
     """The axes that the file leaves open, but that the steps need at their traced size."""
     nodes: dict[str, Node] = field(default_factory=dict)
     """The file's nodes, by the label that their steps have."""
+
+    @property
+    def scope(self) -> SizeScope:
+        sizes: list[Any] = [size for value in self.inputs for size in value.shape]
+        return next((size.scope for size in sizes if type(size) is Dim), SizeScope())
 
     def prune(self) -> None:
         needed, kept = set(self.outputs), []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import keyword
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,16 +16,15 @@ from safetensors.numpy import save
 
 import tynx
 from tynx._capture.program import Value
-from tynx._dim import is_dynamic, same
+from tynx._dim import is_dynamic
 from tynx._dtypes import int64
-from tynx_onnx._convert import forms, idioms
+from tynx_onnx._convert import forms, helpers, idioms
 from tynx_onnx._convert.body import call, identifiers
 from tynx_onnx._convert.layers import Layer, Layers, operands, orient_linear_weights
 from tynx_onnx._convert.layout import wrapped
 from tynx_onnx._convert.names import Names
 from tynx_onnx._convert.network import Network, Rewriter, rewrite
 from tynx_onnx._convert.python_steps import (
-    HELPERS,
     PythonBody,
     eps_of,
     per_axis,
@@ -34,7 +34,7 @@ from tynx_onnx._traced import Step
 
 _KEYWORDS = (*keyword.kwlist, "self")
 _GLOBALS = ("F", "Model", "Tensor", "ValueError", "device", "float", "max", "min", "nn", "slice")
-_GLOBALS += ("torch", "tynx", *HELPERS)  # type: ignore[assignment]
+_GLOBALS += ("torch", "tynx", *helpers.PYTHON)  # type: ignore[assignment]
 _ONLY_IN_TORCH_MODULES = (
     *("T_destination", "bfloat16", "call_super_init", "compile", "cpu", "cuda", "dump_patches"),
     *("get_extra_state", "ipu", "mtia", "set_extra_state", "set_submodule", "share_memory"),
@@ -77,11 +77,12 @@ def load() -> Model:
 
 def write_module(lib: str, network: Network, folder: Path, name: str) -> None:
     idioms.simplify(network, _is_whole)
-    rewrite(network, forms.explicit_padding(_takes_its_padding))
+    rewrite(network, forms.pooling_options)
+    rewrite(network, forms.explicit_padding)
     if lib == "torch":
         rewrite(network, _unsigned_as_int64)
     orient_linear_weights(network, transposed=True)
-    members = Names([*_KEYWORDS, *dir(tynx.nn.Module()), *_ONLY_IN_TORCH_MODULES])
+    members = Names([*_KEYWORDS, "forward", *dir(tynx.nn.Module()), *_ONLY_IN_TORCH_MODULES])
     layers = Layers(network, members, _parts)
     body = PythonBody(lib, network, layers, Names([*_KEYWORDS, *_GLOBALS]))
     forward = _forward(body)
@@ -116,13 +117,6 @@ def _is_whole(network: Network, step: Step) -> bool:
     if step.name == "pad":  # PyTorch takes the value as a double.
         return isinstance(settings["value"], float) or abs(settings["value"]) < 1 << 53
     return step.name in forms.ALWAYS_WHOLE
-
-
-def _takes_its_padding(step: Step) -> bool:
-    before = step.settings["pads_before"]
-    limits = [k // 2 for k in step.settings["kernel"]] if "pool" in step.name else before
-    is_small = all(pad <= limit for pad, limit in zip(before, limits, strict=True))
-    return is_small and same(before, step.settings["pads_after"])
 
 
 def _unsigned_as_int64(rewriter: Rewriter, step: Step) -> Step | None:
@@ -211,9 +205,9 @@ def _forward(body: PythonBody) -> list[str]:
     code, preamble = "\n".join(lines), []
     for value, axes in body.used_symbols(code).items():
         name = body.parameters[value]
-        if len(axes) > 1 and list(axes) == list(range(len(axes))):
-            part = "" if len(axes) == len(value.shape) else f"[:{len(axes)}]"
-            preamble.append(f"{', '.join(axes.values())} = {name}.shape{part}")
+        if len(axes) > 1:
+            pattern = [axes.get(axis, "_") for axis in range(len(value.shape))]
+            preamble.append(f"{', '.join(pattern)} = {name}.shape")
         else:
             preamble += [f"{size} = {name}.shape[{axis}]" for axis, size in axes.items()]
     if "device=device" in code:
@@ -254,8 +248,9 @@ def _checks(body: PythonBody) -> list[str]:
 def _source(body: PythonBody, forward: list[str], state: dict[str, NDArray[Any]]) -> str:
     lib = body.lib
     model = "\n".join(["class Model(nn.Module):", *_constructor(body), *forward, ""])
-    words = identifiers(model)
-    helpers = [text.format(lib=lib) for name, text in HELPERS.items() if name in words]
+    words = identifiers(re.sub('""".*?"""|".*?"', "", model, flags=re.DOTALL))
+    called = [text.replace("LIB", lib) for name, text in helpers.PYTHON.items() if name in words]
+    words |= identifiers("".join(called))
     imports = ["import json"] * (lib == "torch") + ["from pathlib import Path", "", f"import {lib}"]
     imports += [f"import {lib}.nn.functional as F"] * ("F" in words)
     imports.append(f"from {lib} import Tensor, nn")
@@ -264,7 +259,7 @@ def _source(body: PythonBody, forward: list[str], state: dict[str, NDArray[Any]]
         entries = [f'    "{_safetensors_name(dtype)}": torch.{dtype},' for dtype in stored]
         imports += ["", "\n".join(["DTYPES = {", *entries, "}"]) if entries else "DTYPES = {}"]
     head = '"""A model converted from ONNX. `load()` returns it with its weights."""\n\n'
-    return "\n\n".join([head + "\n".join(imports) + "\n", model, *helpers, _LOADERS[lib]])
+    return "\n\n".join([head + "\n".join(imports) + "\n", model, *called, _LOADERS[lib]])
 
 
 def _safetensors_name(dtype: np.dtype[Any]) -> str:

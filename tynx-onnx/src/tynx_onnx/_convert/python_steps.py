@@ -9,27 +9,13 @@ from typing import Any
 from tynx._capture.program import Value
 from tynx._dim import is_dynamic, same, size_min
 from tynx._engine.tensor import Shape
-from tynx_onnx._convert import forms, sizes
+from tynx_onnx._convert import forms, helpers, sizes
 from tynx_onnx._convert.body import Body, call, float_text
 from tynx_onnx._convert.layers import Layers, operands
 from tynx_onnx._convert.names import Names
 from tynx_onnx._convert.network import Network
 from tynx_onnx._convert.sizes import ATOM, PRODUCT, SUM, UNARY, Code
 from tynx_onnx._traced import Step
-
-HELPERS = {
-    "wrap_negative": '''\
-def wrap_negative(indices: Tensor, size: int) -> Tensor:
-    """Count negative indices from the end, as ONNX does."""
-    return {lib}.where((indices < 0) & (indices >= -size), indices + size, indices)
-''',
-    "replaced": '''\
-def replaced(x: Tensor, update: Tensor, *region: slice) -> Tensor:
-    """`x` after `x[region] = update`, without writing in place."""
-    at = {lib}.arange(x.numel(), device=x.device).reshape(x.shape)[region]
-    return x.flatten().scatter(0, at.flatten(), update.flatten()).reshape(x.shape)
-''',
-}
 
 _COMPARISON = 1
 _OPERATORS = {
@@ -116,6 +102,8 @@ class PythonBody(Body):
             return self._operator(step)
         if step.name in _FUNCTIONS:
             return call(f"{self.lib}.{step.name}", *map(self.operand, step.inputs))
+        if step.name in helpers.CELLS:
+            return call(step.name, *map(self.operand, step.inputs))
         if step.name in ("relu", "relu6", "silu"):
             return call(f"F.{step.name}", self.operand(step.inputs[0]))
         method: Callable[..., Code] | None = getattr(self, f"_write_{step.name}", None)
@@ -183,8 +171,9 @@ class PythonBody(Body):
         # PyTorch takes `2 / x` as `2 * (1 / x)`, which rounds twice.
         may_lead = symbol == "-" or (symbol == "/" and same(self.number(a), 1.0))
         write = self._number_or_tensor if may_lead and not self._is_number(b) else self.operand
-        # Few remember how the bitwise operators rank, so their operands get parentheses.
-        left, right = (UNARY, UNARY) if 1 < level < SUM else (level + (level == 1), level + 1)
+        # Few remember how these operators rank, so their operands get parentheses.
+        is_obscure = 1 < level < SUM or symbol == "@"
+        left, right = (UNARY, UNARY) if is_obscure else (level + (level == 1), level + 1)
         return Code(f"{write(a, left)} {symbol} {self._number_or_tensor(b, right)}", level)
 
     def _write_neg(self, step: Step, x: Value) -> Code:
@@ -218,6 +207,10 @@ class PythonBody(Body):
         if len(texts) == 2:
             return self._method(x, "clamp", texts["min"], texts["max"])
         return self._method(x, "clamp", **texts)
+
+    def _write_quantize(self, step: Step, x: Value, zero: Value, **bounds: float) -> Code:
+        texts = [self._number_or_tensor(zero), *map(repr, bounds.values())]
+        return call("quantize", self.operand(x), *(text.removesuffix(".0") for text in texts))
 
     def _write_leaky_relu(self, step: Step, x: Value, slope: float) -> Code:
         text = self.literal(slope, x.dtype).text
@@ -322,6 +315,9 @@ class PythonBody(Body):
             slices.append(call("slice", *texts).text)
         return call("replaced", self.operand(x), self.operand(update), *slices)
 
+    def _write_item(self, step: Step, pair: Value, index: int) -> Code:
+        return Code(f"{self.receiver(pair)}[{index}]")
+
     def _write_select(self, step: Step, x: Value, axis: int, index: int) -> Code:
         key = self._from_an_end(index, x.shape[axis]).text
         return self._subscript(x, {axis: key}, len(x.shape))
@@ -398,7 +394,7 @@ class PythonBody(Body):
 
     _write_conv_input_grad = _write_conv
 
-    def _write_max_pool(self, step: Step, x: Value, kernel: Shape, **window: Shape) -> Code:
+    def _write_max_pool(self, step: Step, x: Value, kernel: Shape, **window: Any) -> Code:
         return call(
             f"F.{step.name}{len(kernel)}d",
             self.operand(x),
@@ -406,6 +402,7 @@ class PythonBody(Body):
             stride=per_axis(window["strides"], kernel),
             padding=per_axis(window["pads_before"], 0),
             dilation=per_axis(window["dilations"], 1),
+            **{flag: str(window[flag]) for flag in forms.POOLING_FLAGS if flag in window},
         )
 
     _write_avg_pool = _write_max_pool
@@ -420,7 +417,7 @@ class PythonBody(Body):
         return call("F.batch_norm", *map(self.operand, inputs), eps=eps_of(step))
 
     def _write_attention(self, step: Step, *inputs: Value, scale: float) -> Code:
-        text = None if forms.has_usual_scale(step) else repr(float(scale))
+        text = None if forms.has_usual_scale(step) else float_text(scale, inputs[0].dtype)
         return call("F.scaled_dot_product_attention", *map(self.operand, inputs), scale=text)
 
 
