@@ -306,6 +306,28 @@ def transcendentals():
     )
 
 
+def half_floats():
+    """Every float16, and the float32 at, beside and halfway between each pair of them."""
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    exact = halves.astype(np.float32)
+    steps = np.array([[0], [0xFFF], [0x1000], [0x1001], [0x8000], [0x18000]], np.uint32)
+    finite = np.concatenate([exact[np.isfinite(exact)], np.arange(2048, dtype="f4") * 2**-25])
+    near = np.append((finite.view(np.uint32) + steps).view(np.float32), exact)
+
+    def cast(array, *dtypes):
+        buffer = put(array)
+        for dtype in dtypes:
+            buffer = backend.run("cast", [buffer], {"dtype": dtype})
+        return backend.to_numpy(buffer)
+
+    np.testing.assert_array_equal(cast(halves, "float32"), exact)
+    with np.errstate(over="ignore", invalid="ignore"):
+        np.testing.assert_array_equal(cast(near, "float16"), near.astype(np.float16))
+        fraction, exponent = np.frexp(near[np.abs(near) > 1e-30])
+    rounded = np.ldexp(np.round(fraction * 256) / 256, exponent)
+    np.testing.assert_array_equal(cast(near[np.abs(near) > 1e-30], "bfloat16", "float32"), rounded)
+
+
 def chains():
     for shape in [(5,), (3, 70, 11, 19), (300, 257)]:
         x, y, row = normal(*shape), normal(*shape), normal(shape[-1])
@@ -329,6 +351,13 @@ def chains():
         z = add("cast", add("floor", add("abs", z)), dtype="uint8")
         add.check(z, sum([1] * 40, x).astype(np.uint8), steps=4)
 
+    # A result may overwrite a temporary at its last use, but not one that a view still shows.
+    add, x = Builder(), normal(40, 40)
+    y = add("matmul", add.input(x), add.constant(np.eye(40)))
+    view = add("permute", y, axes=(1, 0))
+    z = add("softmax", add("mul", y, y), axis=1)
+    add.check(add("sub", z, view), softmax(x * x) - x.T, steps=5)
+
     add, x, w, bias = Builder(), normal(3, 47, 500), normal(500, 71) / 20, normal(71)
     z = add("tanh", add("add", add("matmul", add.input(x), add.input(w)), add.input(bias)))
     add.check(z, np.tanh(x.astype(float) @ w + bias), steps=1)
@@ -343,6 +372,9 @@ def movement():
         check("flip", [x], x[:, ::-1, :, ::-1], axes=(1, 3))
         check("concat", [x, x[:, :7]], np.concatenate([x, x[:, :7]], 1), axis=1)
         check("take", [x, indices], x.take(indices, 1), axis=1)
+        check("take", [x, indices % 70], x.take(indices % 70, 3), axis=3)
+        check("take", [x, np.array(2)], x[:, :, 2], axis=2)
+        check("expand", [x[..., None]], np.stack([x, x], -1), shape=(*x.shape, 2))
         padded = np.pad(x, [(0, 1), (2, 0), (0, 0), (1, 3)], constant_values=7)
         check("pad", [x], padded, before=(0, 2, 0, 1), after=(1, 0, 0, 3), value=7)
     x, indices, updates = normal(3, 11, 301), random.integers(11, size=90), normal(3, 90, 301)
@@ -365,7 +397,7 @@ def adam():
 
 
 CASES = [products, integer_products, convolutions, pooling, attention, rows, reductions]
-CASES += [transcendentals, chains, movement, adam]
+CASES += [transcendentals, half_floats, chains, movement, adam]
 
 if __name__ == "__main__":
     for case in CASES:

@@ -87,6 +87,28 @@ impl Cpu {
         Ok(result)
     }
 
+    /// Runs a primitive on 16-bit floats through its float32 kernel.
+    fn run_widened(
+        &self,
+        op: &Op,
+        inputs: Buffers<Tensor>,
+        outputs: &[Spec],
+    ) -> Result<Buffers<Tensor>> {
+        let wide = |dtype: DType| if dtype.is_half() { DType::F32 } else { dtype };
+        let convert = |dtype: DType, x: Tensor| {
+            if x.dtype() == dtype { Ok(x) } else { elementwise::convert(x, dtype) }
+        };
+        let inputs =
+            inputs.into_iter().map(|x| convert(wide(x.dtype()), x)).collect::<Result<_>>()?;
+        let specs: Vec<Spec> =
+            outputs.iter().map(|spec| Spec::new(&spec.shape, wide(spec.dtype))).collect();
+        self.run(op, inputs, &specs)?
+            .into_iter()
+            .zip(outputs)
+            .map(|(x, spec)| convert(spec.dtype, x))
+            .collect()
+    }
+
     /// Runs a primitive that has one result.
     #[inline]
     fn run_single(&self, op: &Op, mut inputs: Buffers<Tensor>, spec: &Spec) -> Result<Tensor> {
@@ -146,6 +168,9 @@ impl Cpu {
             Op::Take { axis } => with!(|x, indices| movement::take(&x, indices, *axis, spec)),
             Op::MatmulInteger => matmul::matmul_integer(first(inputs), spec),
             Op::RandomUniform { .. } => with!(|state| random::random_uniform(state, spec)),
+            _ if dtype.is_half() && !matches!(op, Op::Cast { .. }) => {
+                Ok(self.run_widened(op, inputs, std::slice::from_ref(spec))?.swap_remove(0))
+            }
             _ if !float => self.run_on_burn(op, inputs, spec),
 
             Op::Scatter { axis, combine: combine @ (Combine::Set | Combine::Add) } => {
@@ -239,7 +264,7 @@ impl Engine for Cpu {
             op,
             Op::RandomUniform { .. } | Op::ConvInputGrad { .. } | Op::AvgPoolBackward { .. }
         );
-        (any_dtype || inputs[0].dtype == DType::F32)
+        (any_dtype || inputs[0].dtype == DType::F32 || inputs[0].dtype.is_half())
             && !matches!(op, Op::BatchNorm { .. })
             && inputs.iter().all(|spec| spec.count() > 0)
             && (!may_be_empty || op.infer(inputs).is_ok_and(has_elements))
@@ -248,6 +273,9 @@ impl Engine for Cpu {
     #[inline]
     fn run(&self, op: &Op, inputs: Buffers<Tensor>, outputs: &[Spec]) -> Result<Buffers<Tensor>> {
         match op {
+            _ if outputs.len() > 1 && outputs[0].dtype.is_half() => {
+                self.run_widened(op, inputs, outputs)
+            }
             Op::LayerNormBackward { eps } => rows::layer_norm_backward(first(inputs), *eps as f32),
             Op::AttentionBackward { scale } => {
                 attention::attention_backward(&inputs, *scale as f32, outputs)

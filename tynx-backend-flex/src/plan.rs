@@ -119,10 +119,13 @@ impl<'a> Planner<'a> {
     /// donated inputs.
     fn fuse_updates(&mut self) {
         let nodes = &self.graph.nodes;
+        let is_update = |node: &Node| {
+            node.op == Op::AdamUpdate && self.graph.values[node.inputs[0]].dtype == DType::F32
+        };
         let is_final =
             |node: &Node| node.outputs.iter().all(|&value| self.readers[value].nodes.is_empty());
         let joins = |&index: &usize| {
-            nodes[index].op == Op::AdamUpdate && self.is_free(index) && is_final(&nodes[index])
+            is_update(&nodes[index]) && self.is_free(index) && is_final(&nodes[index])
         };
         let members: Vec<usize> = (0..nodes.len()).filter(joins).collect();
         if !members.is_empty() {

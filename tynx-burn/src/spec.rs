@@ -67,6 +67,12 @@ impl DType {
         !self.is_float() && self != Self::Bool
     }
 
+    /// Whether it is a 16-bit float, which computes in float32.
+    #[inline]
+    pub fn is_half(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16)
+    }
+
     pub fn is_signed_int(self) -> bool {
         matches!(self, Self::I8 | Self::I16 | Self::I32 | Self::I64)
     }

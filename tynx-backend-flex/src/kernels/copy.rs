@@ -52,16 +52,17 @@ pub unsafe fn copy(source: &Tensor, target: *mut u8, strides: &[isize]) {
     let inner = dims.pop().unwrap_or((1, 1, 1));
     let across = dims.iter().position(|dim| dim.1 == 1);
     let across = across.filter(|_| source.dtype().size() == 4 && inner.1.abs() > 1 && inner.2 == 1);
-    let across = across.map(|axis| dims.remove(axis));
+    let transposed = across.is_some();
+    let across = across.map(|axis| dims.remove(axis)).or_else(|| dims.pop()).unwrap_or((1, 0, 0));
     let outer = [
         Axis::new(dims.iter().map(|dim| (dim.0, dim.1))),
         Axis::new(dims.iter().map(|dim| (dim.0, dim.2))),
     ];
     // SAFETY: the axes are those of `source` and `strides`, regrouped.
     unsafe {
-        match across {
-            Some(across) => copy_transposed(source, target.cast(), &outer, across, inner),
-            None => by_size!(source.dtype(), copy_rows(source, target, &outer, inner)),
+        match transposed {
+            true => copy_transposed(source, target.cast(), &outer, across, inner),
+            false => by_size!(source.dtype(), copy_rows(source, target, &outer, across, inner)),
         }
     }
 }
@@ -87,29 +88,48 @@ pub unsafe fn copy_run<T: Copy>(
     }
 }
 
+/// Copies planes of `rows` by `columns`.
 unsafe fn copy_rows<T: Element>(
     source: &Tensor,
     target: *mut u8,
     outer: &[Axis; 2],
-    (len, from_step, to_step): Dim,
+    rows: Dim,
+    columns: Dim,
 ) {
+    // The elements of one piece, which is some whole rows or a part of one.
+    const PIECE: usize = 2048;
     let (from, to) = (SyncPtr(source.ptr::<T>()), SyncPtr(target.cast::<T>()));
-    let flat = Axis::new([(outer[0].len(), 2 * len as isize + 1), (len, 1)]);
-    parallel_ranges(outer[0].len() * len, 1, |elements| {
-        let (mut row, mut column) = (elements.start / len, (elements.start % len) as isize);
-        for (_, _, count) in flat.runs(elements) {
-            let from = from.at(outer[0].offset(row) + column * from_step);
-            // SAFETY: this is part of one row of the copy, and no other task has it.
-            unsafe {
-                copy_run(
-                    from,
-                    from_step,
-                    to.at(outer[1].offset(row) + column * to_step),
-                    to_step,
-                    count,
-                )
-            };
-            (row, column) = (row + 1, 0);
+    let (height, width) = ((PIECE / columns.0).clamp(1, rows.0), columns.0.min(PIECE));
+    let (down, along) = (rows.0.div_ceil(height), columns.0.div_ceil(width));
+    parallel_ranges(outer[0].len() * down * along, height * width, |pieces| {
+        for piece in pieces {
+            let (plane, row, column) =
+                (piece / (down * along), piece / along % down * height, piece % along * width);
+            let from = from
+                .at(outer[0].offset(plane) + row as isize * rows.1 + column as isize * columns.1);
+            let to =
+                to.at(outer[1].offset(plane) + row as isize * rows.2 + column as isize * columns.2);
+            let mut loops = [
+                (height.min(rows.0 - row), rows.1, rows.2),
+                (width.min(columns.0 - column), columns.1, columns.2),
+            ];
+            // A loop over a very short row is all overhead.
+            if width < 8 && height > width {
+                loops.reverse();
+            }
+            let [(count, from_stride, to_stride), (len, from_step, to_step)] = loops;
+            for i in 0..count as isize {
+                // SAFETY: this is one line of the piece, and no other task has it.
+                unsafe {
+                    copy_run(
+                        from.offset(i * from_stride),
+                        from_step,
+                        to.offset(i * to_stride),
+                        to_step,
+                        len,
+                    )
+                };
+            }
         }
     });
 }

@@ -1,5 +1,7 @@
 //! Joining, padding and indexing, for every dtype.
 
+use std::cmp::Ordering;
+
 use tynx_burn::{Combine, Dims, Error, Result, Scalar, Spec};
 
 use super::copy::{by_size, copy_run};
@@ -63,38 +65,52 @@ pub fn checked_indices(indices: Tensor, size: usize) -> Result<Tensor> {
     }
 }
 
+/// Keeps the layout of an image, whose channels may be innermost. Rows of a table come out whole.
 pub fn take(x: &Tensor, indices: Tensor, axis: usize, spec: &Spec) -> Result<Tensor> {
     fn run<T: Element>(x: &Tensor, indices: &[i64], axis: usize, result: &mut Tensor) {
-        let (outer, inner, from) =
-            (x.axis(0..axis), x.axis(axis + 1..x.rank()), SyncPtr(x.ptr::<T>()));
-        let (width, stride) = (inner.len(), x.strides[axis]);
-        parallel_rows(result.memory_mut::<T>(), width, 2, |first, rows| {
+        let (outer, inner) = (x.axis(0..axis), x.axis(axis + 1..x.rank()));
+        let (from, width, stride) = (SyncPtr(x.ptr::<T>()), inner.len(), x.strides[axis]);
+        parallel_rows(result.memory_mut::<T>(), width, 2, |first, mut rows| {
             let (mut plane, mut position) = (first / indices.len(), first % indices.len());
-            for row in rows.chunks_exact_mut(width) {
-                let start = outer.offset(plane) + indices[position] as isize * stride;
-                for (at, offset, len) in inner.runs(0..width) {
-                    // SAFETY: the index was checked, and the run lies in one row of each tensor.
-                    unsafe {
-                        copy_run(
-                            from.at(start + offset),
-                            inner.step,
-                            row[at..].as_mut_ptr(),
-                            1,
-                            len,
-                        )
-                    };
+            while !rows.is_empty() {
+                let (now, later) =
+                    rows.split_at_mut(rows.len().min((indices.len() - position) * width));
+                let start = outer.offset(plane);
+                let starts = indices[position..]
+                    .iter()
+                    .map(|&index| from.at(start + index as isize * stride));
+                // SAFETY: the indices were checked, and each run lies in one row of each tensor.
+                unsafe {
+                    if width == 1 {
+                        now.iter_mut().zip(starts).for_each(|(out, start)| *out = *start);
+                    } else {
+                        for (row, start) in now.chunks_exact_mut(width).zip(starts) {
+                            for (at, offset, len) in inner.runs(0..width) {
+                                copy_run(
+                                    start.offset(offset),
+                                    inner.step,
+                                    row[at..].as_mut_ptr(),
+                                    1,
+                                    len,
+                                );
+                            }
+                        }
+                    }
                 }
-                (plane, position) = if position + 1 == indices.len() {
-                    (plane + 1, 0)
-                } else {
-                    (plane, position + 1)
-                };
+                (rows, plane, position) = (later, plane + 1, 0);
             }
         });
     }
     let indices = checked_indices(indices, x.shape()[axis])?;
-    let mut result = Tensor::empty(spec)?;
-    by_size!(spec.dtype, run(x, indices.memory(), axis, &mut result));
+    let order = if x.rank() > 2 { x.order() } else { (0..x.rank()).collect() };
+    let result_axes = |&own: &usize| match own.cmp(&axis) {
+        Ordering::Less => own..own + 1,
+        Ordering::Equal => own..own + indices.rank(),
+        Ordering::Greater => own + indices.rank() - 1..own + indices.rank(),
+    };
+    let mut result = Tensor::empty_in(spec, order.iter().flat_map(result_axes))?;
+    let position = order.iter().position(|&own| own == axis).expect("an order has every axis");
+    by_size!(spec.dtype, run(&x.clone().permute(&order), indices.memory(), position, &mut result));
     Ok(result)
 }
 

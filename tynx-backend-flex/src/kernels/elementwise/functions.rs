@@ -24,7 +24,7 @@ pub fn is_held(dtype: DType) -> bool {
 
 /// Whether a chain can convert this dtype as it loads or stores.
 fn is_converted(dtype: DType) -> bool {
-    matches!(dtype, DType::U8 | DType::I8 | DType::I32 | DType::I64)
+    dtype.is_half() || matches!(dtype, DType::U8 | DType::I8 | DType::I32 | DType::I64)
 }
 
 impl Function {
@@ -38,7 +38,7 @@ impl Function {
             Op::Cast { dtype: DType::F32 } if is_held(dtype) || is_converted(dtype) => {
                 Self::Identity
             }
-            _ if !is_held(dtype) => return None,
+            _ if !is_held(dtype) && !dtype.is_half() => return None,
             Op::Cast { dtype } if is_converted(dtype) => Self::Identity,
             Op::Unary(kind) => Self::Unary(kind),
             Op::Binary(kind) => Self::Binary(kind),

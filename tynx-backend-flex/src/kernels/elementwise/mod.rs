@@ -1,6 +1,7 @@
 //! Chains of elementwise primitives, run a block at a time so that what lies between stays in L1.
 
 mod functions;
+mod half;
 pub mod integers;
 
 use std::mem::MaybeUninit;
@@ -61,6 +62,12 @@ fn layout(inputs: &[Tensor], spec: &Spec) -> Dims {
     }
 }
 
+/// Converts between float32 and the 16-bit floats.
+pub fn convert(x: Tensor, dtype: DType) -> Result<Tensor> {
+    let spec = Spec::new(x.shape(), dtype);
+    run(&[Link { function: Function::Identity, slots: [0; 3] }], &mut [x], &spec)
+}
+
 /// Runs a chain whose last function gives the result.
 pub fn run(links: &[Link], inputs: &mut [Tensor], spec: &Spec) -> Result<Tensor> {
     assert!(inputs.len() + links.len() <= MAX_SLOTS);
@@ -73,7 +80,7 @@ pub fn run(links: &[Link], inputs: &mut [Tensor], spec: &Spec) -> Result<Tensor>
     }
     let order = if rank < 2 { (0..rank).collect() } else { layout(inputs, spec) };
     let mut operands = SmallVec::<[Operand; 3]>::new();
-    for x in inputs {
+    for x in inputs.iter_mut() {
         let mut operand = Operand::new(x, spec, &order);
         // A tiled transposition beats reading one element of each cache line.
         if operand.axis.step.abs() > 8 && count > 1024 && x.spec.shape == spec.shape {
@@ -82,7 +89,17 @@ pub fn run(links: &[Link], inputs: &mut [Tensor], spec: &Spec) -> Result<Tensor>
         }
         operands.push(operand);
     }
-    let result = Tensor::empty_in(spec, order.iter().copied())?;
+    // An operand at its last use is overwritten: each block of it is read before it is written.
+    let spent = |x: &&Tensor| {
+        count > BLOCK && x.spec == *spec && x.is_dense_in(&order) && x.is_exclusive(1)
+    };
+    let result = match inputs.iter().find(spent) {
+        Some(x) => {
+            x.cache().clear();
+            x.clone()
+        }
+        None => Tensor::empty_in(spec, order.iter().copied())?,
+    };
     let out = SyncPtr(result.ptr::<u8>());
     let cost = links.iter().map(|link| link.function.cost()).sum::<usize>();
     parallel_ranges(count.div_ceil(BLOCK), BLOCK * cost, |blocks| {
@@ -172,23 +189,26 @@ unsafe fn load_with<V: Simd>(operand: &Operand, range: Range<usize>, to: *mut f3
         let (from, to) =
             (operand.start.at(offset * operand.dtype.size() as isize), to.wrapping_add(position));
         macro_rules! convert {
-            ($type:ty) => {{
+            ($type:ty) => {
+                convert!($type, |value: $type| value as f32)
+            };
+            ($type:ty, $widen:expr) => {{
                 let from = from.cast::<$type>();
                 match step {
                     0 => {
-                        let value = V::splat(*from as f32);
+                        let value = V::splat($widen(*from));
                         for i in steps::<V>(len) {
                             value.store_up_to(to.add(i), len - i);
                         }
                     }
                     1 => {
                         for i in 0..len {
-                            *to.add(i) = *from.add(i) as f32
+                            *to.add(i) = $widen(*from.add(i))
                         }
                     }
                     _ => {
                         for i in 0..len {
-                            *to.add(i) = *from.offset(i as isize * step) as f32
+                            *to.add(i) = $widen(*from.offset(i as isize * step))
                         }
                     }
                 }
@@ -205,6 +225,8 @@ unsafe fn load_with<V: Simd>(operand: &Operand, range: Range<usize>, to: *mut f3
                 }
                 DType::F32 => convert!(f32),
                 DType::Bool | DType::U8 => convert!(u8),
+                DType::F16 => convert!(u16, half::from_f16),
+                DType::BF16 => convert!(u16, half::from_bf16),
                 DType::I8 => convert!(i8),
                 DType::I32 => convert!(i32),
                 DType::I64 => convert!(i64),
@@ -229,6 +251,16 @@ unsafe fn store_with<V: Simd>(from: *const f32, to: *mut u8, dtype: DType, len: 
                     let bounded = if value > -128.0 { value } else { -128.0 };
                     *to.add(i) = if bounded < 255.0 { bounded } else { 255.0 }
                         .to_int_unchecked::<i32>() as u8;
+                }
+            }
+            DType::F16 => {
+                for i in 0..len {
+                    *to.cast::<u16>().add(i) = half::to_f16(*from.add(i))
+                }
+            }
+            DType::BF16 => {
+                for i in 0..len {
+                    *to.cast::<u16>().add(i) = half::to_bf16(*from.add(i))
                 }
             }
             DType::I32 => (0..len).for_each(|i| *to.cast::<i32>().add(i) = *from.add(i) as i32),
