@@ -51,6 +51,13 @@ def test_a_load_that_does_not_fit_changes_nothing():
     assert all(value.equal(before[key]) for key, value in net.state_dict().items())
 
 
+def test_weights_without_batch_norms_counter_load():
+    state = {key: x + 1 for key, x in nn.BatchNorm1d(2).state_dict().items() if x.shape}
+    layer = nn.BatchNorm1d(2)
+    assert layer.load_state_dict(state) == ([], [])
+    assert layer.running_var.tolist() == [2, 2]
+
+
 def test_apply_and_modes_reach_every_module():
     net, seen = Net(), []
     net.eval().apply(lambda module: seen.append((type(module), module.training)))

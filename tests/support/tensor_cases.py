@@ -88,7 +88,9 @@ T.cumsum(a, 1); mask.cumsum(0); s.cumsum(0); T.cumprod(line, 2); ties.cumprod(1)
 T.cummax(line, 2); T.cummin(line, -1); ties.cummax(1); holes.cummin(1); T.logcumsumexp(line * 30, 2)
 T.sort(cube, 1); a.sort(descending=True); ties.sort(dim=1, descending=True, stable=True); s.sort()
 holes.sort(); T.argsort(a, 0); ints.argsort(descending=True); T.topk(line, 3); a.topk(2, 0, False)
-a.topk(0); T.kthvalue(line, 3); a.kthvalue(2, 0, True); T.quantile(a, 0.3); a.quantile(0.5, 1, True)
+a.topk(0); T.kthvalue(line, 3); a.kthvalue(2, 0, True); T.quantile(a, 0.3)
+T.mode(counts); ties.mode(0, True); mask.mode(1).values
+a.quantile(0.5, 1, True)
 line.quantile(prob[0].detach(), 2)
 [a.quantile(0.4, 1, interpolation=i) for i in ("lower", "higher")]
 [a.quantile(0.4, 1, interpolation=i) for i in ("nearest", "midpoint")]; T.searchsorted(halves, a)
@@ -111,7 +113,9 @@ T.column_stack([a, v3]); T.atleast_1d(s), T.atleast_2d(v), T.atleast_2d(s); T.sp
 a.split([1, 0, 3], dim=1); a.split(2)[1]; none.split(2); T.chunk(line, 4, -1); a.chunk(5)
 T.tensor_split(line, 4, 2); a.tensor_split([1, 3], 1); T.unbind(cube, 1); list(a); a.repeat(2, 1)
 a.repeat(2, 1, 3); s.repeat(3); a.repeat(0, 2); T.tile(cube, (2, 2)); T.repeat_interleave(a, 2)
-a.repeat_interleave(3, 1); a.repeat_interleave(labels, 0, output_size=5); T.roll(a, 1)
+a.repeat_interleave(3, 1); a.repeat_interleave(labels, 0, output_size=5)
+T.fliplr(a), T.flipud(a), T.split(a, split_size_or_sections=2)
+T.roll(a, 1)
 a.roll(-5, 1); cube.roll((1, 2), (0, 2)); [T.rot90(cube, n, (1, 2)) for n in range(4)]
 line.unfold(2, 3, 2); cube.unfold(1, 2, 1); T.diff(a); a.diff(2, 0, prepend=b); mask.diff()
 T.meshgrid(v, v3, indexing="ij"); T.meshgrid([v, v3, v6], indexing="xy"); T.tril(cube); T.triu(a, 1)
@@ -163,6 +167,7 @@ T.einsum("iji->j", q[0, :3, :, :3])
 """)
 
 CREATION = lines("""
+T.tensor([np.float32(1), 2]), T.tensor([1.0, np.float64(2)]), a.is_sparse
 T.zeros(2, 3), T.ones((2,), dtype=T.long), T.zeros(size=(1, 2)), T.ones(()), T.empty(2, 3).shape
 T.full((2,), 3), T.full([2], 1.5), T.full((2,), True), T.full((2,), s.detach(), dtype=T.float32)
 T.zeros_like(a), T.ones_like(ints), T.full_like(a, 2, dtype=T.int32), T.empty_like(a).shape

@@ -129,6 +129,6 @@ def test_the_tables_use_every_public_name():
         nn.Buffer nn.Module nn.ModuleDict nn.ModuleList nn.Parameter nn.ParameterDict
         nn.ParameterList nn.functional T.set_float32_matmul_precision backward cuda device grad
         grad_fn is_leaf numpy register_hook requires_grad requires_grad_ retain_grad
-        nn.init.orthogonal_
+        nn.init.orthogonal_ pin_memory
     """
     assert missing == set(elsewhere.split())

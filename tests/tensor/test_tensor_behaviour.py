@@ -15,6 +15,7 @@ x[0]; x[1:]; x[:, 1::2]; x.T; x.view(-1); x.reshape(4, 3); x.unflatten(1, (2, 2)
 x.split(3, 1)[1]; x.chunk(2)[0]; x.unbind(1)[2]; x.tensor_split(2)[1]; x.diagonal(1)
 x.select(1, -1); x.movedim(0, 1)[2]; x.detach(); x.data[1]; x.squeeze(); x.ravel()[5:]
 x.contiguous(); x.float()
+x.pin_memory()
 """
 COPIES = """
 x.clone(); x[[0]]; x[x > 3]; x.T.reshape(-1); x.T.contiguous(); x.repeat(1, 1); x.flip(0)
@@ -134,6 +135,22 @@ def test_the_usual_set_up_lines_choose_the_cpu():
     assert tynx.accelerator.is_available() == (tynx.accelerator.current_accelerator() is not None)
 
 
+def test_mixed_precision_switches_itself_off_as_it_does_without_cuda():
+    weight = tynx.ones(1, requires_grad=True)
+    optimizer = tynx.optim.SGD([weight], lr=0.5)
+    with pytest.warns(UserWarning, match="no CUDA"):
+        scaler, autocast = tynx.cuda.amp.GradScaler(), tynx.autocast("cuda", tynx.float16)
+    with autocast, tynx.amp.autocast("cpu", enabled=False):
+        loss = (weight * 3).sum()
+    scaler.scale(loss).backward()
+    scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    scaler.update()
+    assert weight.item() == -0.5
+    with pytest.raises(NotImplementedError, match="mixed precision"):
+        tynx.autocast("cpu")
+
+
 def test_draws_follow_their_generator():
     first, second = (tynx.Generator().manual_seed(5) for _ in range(2))
     order = tynx.randperm(50, generator=first)
@@ -173,6 +190,7 @@ def test_a_check_of_values_is_repeated_by_each_replay():
         ("a.masked_fill(ints, 0)", TypeError, "masked_fill: expected a bool mask, got int64"),
         ("T.einsum('ij,jk', a, b)", RuntimeError, "einsum: expected one size for 'j', got 4 and 3"),
         ("T.exp(1.0)", TypeError, "exp: expected a Tensor, got float"),
+        ("a[mask.byte()]", IndexError, "a uint8 index is ambiguous"),
         ("a.cuda()", RuntimeError, 'no CUDA backend; for a GPU use .to("wgpu")'),
         ("a.view(T.int32)", TypeError, "view: expected sizes"),
         ("F.linear(a, m)", RuntimeError, "linear: expected an input of 5 features"),

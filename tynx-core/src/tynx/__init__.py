@@ -3,7 +3,7 @@
 import math as _math
 from typing import TYPE_CHECKING, Any
 
-from tynx import _methods, autograd, nn, optim  # noqa: F401  (_methods completes Tensor)
+from tynx import _methods, autograd  # noqa: F401  (_methods completes Tensor)
 from tynx._capture.function import compile
 from tynx._devices import Device as device
 from tynx._devices import (
@@ -45,14 +45,18 @@ from tynx._random import Generator, get_rng_state, initial_seed, manual_seed, se
 
 if TYPE_CHECKING:
     from tynx import accelerator as accelerator
+    from tynx import amp as amp
     from tynx import backends as backends
     from tynx import cuda as cuda
     from tynx import distributed as distributed
     from tynx import distributions as distributions
     from tynx import linalg as linalg
     from tynx import lora as lora
+    from tynx import nn as nn
     from tynx import onnx as onnx
+    from tynx import optim as optim
     from tynx import profiler as profiler
+    from tynx import testing as testing
     from tynx import utils as utils
     from tynx._saving.checkpoints import load_checkpoint as load_checkpoint
     from tynx._saving.checkpoints import save_checkpoint as save_checkpoint
@@ -60,6 +64,7 @@ if TYPE_CHECKING:
     from tynx._saving.dispatch import load as load
     from tynx._saving.objects import save as save
     from tynx._trainer.trainer import Trainer as Trainer
+    from tynx.amp import autocast as autocast
     from tynx.onnx import Session as Session
     from tynx.onnx import load_onnx as load_onnx
 
@@ -69,6 +74,9 @@ __version__ = "0.3.0"
 double, float, half = float64, float32, float16
 long, int, short = int64, int32, int16
 e, inf, nan, pi = _math.e, _math.inf, _math.nan, _math.pi
+newaxis = None
+set_default_device = set_default_backend
+get_default_device = get_default_backend
 
 __all__ = [
     "CaptureError",
@@ -90,6 +98,7 @@ __all__ = [
     "float32",
     "float64",
     "get_default_backend",
+    "get_default_device",
     "get_num_threads",
     "get_rng_state",
     "half",
@@ -105,12 +114,14 @@ __all__ = [
     "long",
     "manual_seed",
     "nan",
+    "newaxis",
     "nn",
     "no_grad",
     "optim",
     "pi",
     "seed",
     "set_default_backend",
+    "set_default_device",
     "set_grad_enabled",
     "set_num_threads",
     "set_rng_state",
@@ -128,6 +139,8 @@ _LAZY = {
     "CheckpointError": "tynx._saving.container",
     "Session": "tynx.onnx",
     "accelerator": None,
+    "amp": None,
+    "autocast": "tynx.amp",
     "backends": None,
     "cuda": None,
     "Trainer": "tynx._trainer.trainer",
@@ -138,7 +151,10 @@ _LAZY = {
     "load_checkpoint": "tynx._saving.checkpoints",
     "load_onnx": "tynx.onnx",
     "lora": None,
+    "nn": None,
     "onnx": None,
+    "optim": None,
+    "testing": None,
     "save": "tynx._saving.objects",
     "save_checkpoint": "tynx._saving.checkpoints",
     "utils": None,

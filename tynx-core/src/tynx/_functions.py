@@ -114,6 +114,8 @@ from tynx._ops.logic import (
 from tynx._ops.pieces import (
     chunk,
     diff,
+    fliplr,
+    flipud,
     meshgrid,
     repeat_interleave,
     roll,
@@ -239,6 +241,7 @@ from tynx._ops.sorting import (
     bucketize,
     kthvalue,
     median,
+    mode,
     quantile,
     searchsorted,
     sort,
@@ -250,7 +253,9 @@ from tynx._ops.special import digamma, erfc, erfinv, lgamma
 # PyTorch has NumPy's names too.
 absolute = abs
 arccos = acos
+arccosh = acosh
 arcsin = asin
+arcsinh = asinh
 arctan = atan
 arctan2 = atan2
 arctanh = atanh
@@ -258,9 +263,14 @@ clip = clamp
 concat = cat
 concatenate = cat
 divide = div
+greater = gt
+greater_equal = ge
+less = lt
+less_equal = le
 moveaxis = movedim
 multiply = mul
 negative = neg
+not_equal = ne
 subtract = sub
 swapaxes = transpose
 true_divide = div
@@ -290,7 +300,9 @@ __all__ = [
     "any",
     "arange",
     "arccos",
+    "arccosh",
     "arcsin",
+    "arcsinh",
     "arctan",
     "arctan2",
     "arctanh",
@@ -367,6 +379,8 @@ __all__ = [
     "finfo",
     "flatten",
     "flip",
+    "fliplr",
+    "flipud",
     "floor",
     "floor_divide",
     "fmax",
@@ -380,6 +394,8 @@ __all__ = [
     "gather",
     "ge",
     "get_default_dtype",
+    "greater",
+    "greater_equal",
     "gt",
     "hstack",
     "hypot",
@@ -403,6 +419,8 @@ __all__ = [
     "kthvalue",
     "le",
     "lerp",
+    "less",
+    "less_equal",
     "lgamma",
     "linspace",
     "log",
@@ -432,6 +450,7 @@ __all__ = [
     "min",
     "minimum",
     "mm",
+    "mode",
     "moveaxis",
     "movedim",
     "mul",
@@ -448,6 +467,7 @@ __all__ = [
     "nonzero",
     "norm",
     "normal",
+    "not_equal",
     "numel",
     "ones",
     "ones_like",

@@ -80,7 +80,7 @@ class TensorMethods:
     numel = nelement = protocols.numel
     element_size = protocols.element_size
     is_floating_point = protocols.is_floating_point
-    is_cuda = False
+    is_cuda = is_sparse = False
 
     @property
     def ndim(self) -> builtins.int:
@@ -129,6 +129,7 @@ class TensorMethods:
     # Conversion
 
     clone = conversion.clone
+    pin_memory = conversion.pin_memory
     cpu = conversion.cpu
     cuda = conversion.refuse_cuda
     type = legacy.typed
@@ -171,12 +172,12 @@ class TensorMethods:
     bitwise_xor = __xor__ = arithmetic.bitwise_xor
     bitwise_left_shift = __lshift__ = arithmetic.bitwise_left_shift
     bitwise_right_shift = __rshift__ = arithmetic.bitwise_right_shift
-    lt = __lt__ = arithmetic.lt
-    le = __le__ = arithmetic.le
-    gt = __gt__ = arithmetic.gt
-    ge = __ge__ = arithmetic.ge
+    lt = less = __lt__ = arithmetic.lt
+    le = less_equal = __le__ = arithmetic.le
+    gt = greater = __gt__ = arithmetic.gt
+    ge = greater_equal = __ge__ = arithmetic.ge
     eq = arithmetic.eq
-    ne = arithmetic.ne
+    ne = not_equal = arithmetic.ne
     __eq__ = equality(arithmetic.eq)  # type: ignore[assignment]
     __ne__ = equality(arithmetic.ne)  # type: ignore[assignment]
     fmod = arithmetic.fmod
@@ -226,7 +227,7 @@ class TensorMethods:
 
     acos = arccos = pointwise.acos
     acos_ = in_place(pointwise.acos)
-    acosh = pointwise.acosh
+    acosh = arccosh = pointwise.acosh
     acosh_ = in_place(pointwise.acosh)
     addcdiv = pointwise.addcdiv
     addcdiv_ = in_place(pointwise.addcdiv)
@@ -234,7 +235,7 @@ class TensorMethods:
     addcmul_ = in_place(pointwise.addcmul)
     asin = arcsin = pointwise.asin
     asin_ = in_place(pointwise.asin)
-    asinh = pointwise.asinh
+    asinh = arcsinh = pointwise.asinh
     asinh_ = in_place(pointwise.asinh)
     atan = arctan = pointwise.atan
     atan_ = in_place(pointwise.atan)
@@ -375,6 +376,7 @@ class TensorMethods:
     bincount = sorting.bincount
     kthvalue = sorting.kthvalue
     median = sorting.median
+    mode = sorting.mode
     quantile = sorting.quantile
     sort = sorting.sort
     topk = sorting.topk
@@ -407,6 +409,8 @@ class TensorMethods:
     repeat = pieces.repeat
     repeat_interleave = pieces.repeat_interleave
     roll = pieces.roll
+    fliplr = pieces.fliplr
+    flipud = pieces.flipud
     rot90 = pieces.rot90
     split = pieces.split
     tensor_split = pieces.tensor_split

@@ -130,6 +130,11 @@ def cpu(self: Tensor) -> Tensor:
     return _moved(self, as_device("cpu"))
 
 
+def pin_memory(self: Tensor) -> Tensor:
+    """This tensor. No backend has a use for pinned memory."""
+    return self
+
+
 def refuse_cuda(self: object, *args: Any, **kwargs: Any) -> NoReturn:
     """Raise: there is no CUDA backend."""
     raise RuntimeError('cuda(): tynx has no CUDA backend; for a GPU use .to("wgpu")')

@@ -57,7 +57,7 @@ def tensor(
         if math.prod(array.shape[depth:]) != 1:
             raise ShapeError("tensor: expected one element in each listed tensor; use tynx.stack")
         data = array = array.reshape(array.shape[:depth])
-    if wanted is None and array.dtype == np.float64 and not _holds_arrays(data):
+    if wanted is None and array.dtype == np.float64 and not _holds_doubles(data):
         wanted = _dtypes.float32
     if wanted is not None:
         # From `data` again, so that NumPy refuses a Python int that doesn't fit.
@@ -92,10 +92,11 @@ def _depth_of_tensors(data: Any) -> int:
     return depth if isinstance(data, Tensor) else 0
 
 
-def _holds_arrays(data: Any) -> bool:
-    while isinstance(data, list | tuple) and data:
-        data = data[0]
-    return isinstance(data, np.ndarray | np.generic | Tensor)
+def _holds_doubles(data: Any) -> bool:
+    """Whether any float64 comes from an array or a tensor, and not from a Python float."""
+    if not isinstance(data, list | tuple):
+        return str(getattr(data, "dtype", None)) == "float64"
+    return not set(map(type, data)) <= {float, int} and any(map(_holds_doubles, data))
 
 
 def as_tensor(data: Any, dtype: Any = None, device: str | None = None) -> Tensor:

@@ -28,8 +28,11 @@ def _axis_of(input: Tensor, dim: int, operation: str) -> int:
 
 
 @numpy_names
-def split(tensor: Tensor, split_size: Sizes, dim: int = 0) -> tuple[Tensor, ...]:
+def split(
+    tensor: Tensor, split_size: Sizes = (), dim: int = 0, *, split_size_or_sections: Sizes = ()
+) -> tuple[Tensor, ...]:
     """Views of the listed sizes, or of one size with a smaller one at the end."""
+    split_size = split_size_or_sections or split_size  # The function's and the method's names.
     axis = _axis_of(tensor, dim, "split")
     total = tensor.shape[axis]
     if isinstance(split_size, Sequence):
@@ -131,6 +134,16 @@ def roll(input: Tensor, shifts: Sizes, dims: Sizes | None = None) -> Tensor:
         wrapped = amount % size_max(size, 1)
         input = movement.concat(*pieces(input, axis, [size - wrapped, wrapped])[::-1], axis=axis)
     return input
+
+
+def fliplr(input: Tensor) -> Tensor:
+    """Reverse the columns."""
+    return shapes.flip(input, 1)
+
+
+def flipud(input: Tensor) -> Tensor:
+    """Reverse the rows."""
+    return shapes.flip(input, _axis_of(input, 0, "flipud"))
 
 
 def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:

@@ -15,7 +15,7 @@ from tynx._ops.promotion import Operand
 from tynx._ops.shapes import broadcast_shapes
 from tynx._ops.sorting import searchsorted
 from tynx._ops.validation import checked
-from tynx._primitives.elementwise import cos, keep_where, log1p, sqrt, widened
+from tynx._primitives.elementwise import cos, keep_where, log, log1p, sqrt, widened
 from tynx._random import Generator, uniform
 
 
@@ -56,7 +56,7 @@ def randn(
     kind = _float_dtype(dtype, "randn")
     shape = as_shape(sizes or (size,))
     radius, angle = (uniform(shape, as_device(device), generator) for _ in range(2))
-    values = sqrt(log1p(-radius) * -2) * cos(angle * (2 * math.pi))
+    values = sqrt(log(1 - radius) * -2) * cos(angle * (2 * math.pi))
     return finished(values.to(kind), requires_grad)
 
 

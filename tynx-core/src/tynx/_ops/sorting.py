@@ -86,6 +86,16 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
 
 
 @numpy_names
+def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
+    """The least of the commonest elements along an axis, and where it last occurs."""
+    x, axis = along(input, dim, "mode")
+    values, order = sort(ordered(x.detach()).movedim(axis, -1))
+    ends = searchsorted(values, values, right=True)
+    commonest = (ends - searchsorted(values, values)).argmax(-1, keepdim=True)
+    return picked(input, order.gather(-1, ends.gather(-1, commonest) - 1), axis, keepdim)
+
+
+@numpy_names
 def quantile(
     input: Tensor,
     q: Operand,

@@ -57,6 +57,9 @@ def _as_item(key: Any, x: Tensor) -> Any:
         return key
     if isinstance(key, int | np.integer) and not isinstance(key, bool):
         return as_size(key)
+    if isinstance(key, Tensor) and key.dtype is _dtypes.uint8:
+        # PyTorch would read it as a mask, and NumPy as positions.
+        raise IndexError("a uint8 index is ambiguous; use .bool() for a mask, or .long()")
     if not isinstance(key, Tensor):
         if not isinstance(key, list | tuple | range | np.ndarray | bool | np.bool_):
             raise IndexError(

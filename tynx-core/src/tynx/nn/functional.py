@@ -38,11 +38,13 @@ from tynx.nn._functional.convolution import (
     fold,
     unfold,
 )
+from tynx.nn._functional.ctc import ctc_loss
 from tynx.nn._functional.dropout import dropout, dropout1d, dropout2d, dropout3d
 from tynx.nn._functional.linear import (
     bilinear,
     cosine_similarity,
     embedding,
+    embedding_bag,
     linear,
     normalize,
     one_hot,
@@ -124,12 +126,14 @@ __all__ = [
     "cosine_embedding_loss",
     "cosine_similarity",
     "cross_entropy",
+    "ctc_loss",
     "dropout",
     "dropout1d",
     "dropout2d",
     "dropout3d",
     "elu",
     "embedding",
+    "embedding_bag",
     "fold",
     "gaussian_nll_loss",
     "gelu",

@@ -199,6 +199,8 @@ class Module:
         self._check_name(name, "_modules")
         self._register("_modules", name, module, Module)
 
+    register_module = add_module
+
     # Walking
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
@@ -384,7 +386,8 @@ class Module:
         """Copy values in. If anything does not fit, the error lists it all and nothing changes."""
         own = self._state()
         unmatched = IncompatibleKeys(
-            [key for key in own if key not in state_dict],
+            # As in PyTorch, weights from before batch norm had this counter still load.
+            [k for k in own if k not in state_dict and not k.endswith("num_batches_tracked")],
             [key for key in state_dict if key not in own],
         )
         problems = [

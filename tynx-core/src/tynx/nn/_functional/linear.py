@@ -11,6 +11,7 @@ from tynx._ops.arguments import Axes
 from tynx._ops.arithmetic import where
 from tynx._ops.linalg import matmul
 from tynx._ops.shapes import broadcast_tensors
+from tynx._ops.sorting import searchsorted
 from tynx._primitives.indexing import take
 from tynx._primitives.movement import permute
 from tynx._primitives.sources import positions
@@ -62,6 +63,35 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
     if not is_grad_enabled():
         return rows
     return where((input == padding_idx % count).unsqueeze(-1), rows.detach(), rows)
+
+
+def embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    *,
+    mode: str = "mean",
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+) -> Tensor:
+    """The "sum", "mean" or "max" of the embeddings in each row, or from each offset to the next."""
+    if mode not in ("sum", "mean", "max") or (per_sample_weights is not None and mode != "sum"):
+        raise ValueError(
+            f"embedding_bag: expected the mode sum, or without weights mean or max; got {mode!r}"
+        )
+    if input.ndim != (2 if offsets is None else 1):
+        raise ShapeError(
+            f"embedding_bag: expected a matrix, or a vector with offsets; got shape {input.shape}"
+        )
+    rows = embedding(input, weight)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights.reshape(*input.shape, 1)
+    if offsets is None:
+        return rows.sum(1) if mode == "sum" else rows.mean(1) if mode == "mean" else rows.max(1)[0]
+    starts = as_indices(offsets, "embedding_bag")[: -1 if include_last_offset else None]
+    bags = searchsorted(starts, positions(input.shape[0], input.device), right=True) - 1
+    empty, targets = rows.new_zeros(starts.shape[0], rows.shape[1]), bags[:, None].expand_as(rows)
+    return empty.scatter_reduce(0, targets, rows, mode.replace("max", "amax"), include_self=False)
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:

@@ -19,7 +19,8 @@ from tynx.nn._functional.activation import logsigmoid
 from tynx.nn._functional.linear import pairwise_distance
 
 
-def _reduced(losses: Tensor, reduction: str) -> Tensor:
+def reduced(losses: Tensor, reduction: str) -> Tensor:
+    """The mean or the sum of the losses, or the losses themselves."""
     if reduction == "mean":
         return losses.mean()
     if reduction == "sum":
@@ -95,7 +96,7 @@ def _index_loss(
         spread = _by_class(widened(log_probabilities), weight).sum(axis) / shape[axis]
         picked = picked * (1 - smoothing) + spread * smoothing
     losses = keep_where(counted, -picked)
-    total = losses.sum() / shares.sum() if reduction == "mean" else _reduced(losses, reduction)
+    total = losses.sum() / shares.sum() if reduction == "mean" else reduced(losses, reduction)
     return total.to(log_probabilities.dtype)
 
 
@@ -133,11 +134,11 @@ def cross_entropy(
         raise ValueError(f"{name}: ignore_index needs class indices, but got probabilities")
     if label_smoothing:
         target = target * (1 - label_smoothing) + label_smoothing / input.shape[axis]
-    return _reduced(-_by_class(logs * target, weight).sum(axis), reduction)
+    return reduced(-_by_class(logs * target, weight).sum(axis), reduction)
 
 
 def _weighted(losses: Tensor, weight: Tensor | None, reduction: str) -> Tensor:
-    return _reduced(losses if weight is None else losses * weight.expand(losses.shape), reduction)
+    return reduced(losses if weight is None else losses * weight.expand(losses.shape), reduction)
 
 
 def binary_cross_entropy(
@@ -176,12 +177,12 @@ def binary_cross_entropy_with_logits(
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """The squared error."""
     error = _difference("mse_loss", input, target)
-    return _reduced(error * error, reduction)
+    return reduced(error * error, reduction)
 
 
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """The absolute error."""
-    return _reduced(_difference("l1_loss", input, target).abs(), reduction)
+    return reduced(_difference("l1_loss", input, target).abs(), reduction)
 
 
 def _huber(error: Tensor, delta: float) -> Tensor:
@@ -195,7 +196,7 @@ def huber_loss(
     """Half the squared error within `delta`, and linear beyond."""
     if delta <= 0:
         raise ValueError(f"huber_loss: expected a positive delta, got {delta}")
-    return _reduced(_huber(_difference("huber_loss", input, target), delta), reduction)
+    return reduced(_huber(_difference("huber_loss", input, target), delta), reduction)
 
 
 def smooth_l1_loss(
@@ -205,7 +206,7 @@ def smooth_l1_loss(
     if beta < 0:
         raise ValueError(f"smooth_l1_loss: expected a beta of 0 or more, got {beta}")
     error = _difference("smooth_l1_loss", input, target)
-    return _reduced(_huber(error, beta) / beta if beta else error.abs(), reduction)
+    return reduced(_huber(error, beta) / beta if beta else error.abs(), reduction)
 
 
 def kl_div(
@@ -217,7 +218,7 @@ def kl_div(
     )
     if reduction == "batchmean":
         return losses.sum() / (input.shape[0] if input.shape else 1)
-    return _reduced(losses, reduction)
+    return reduced(losses, reduction)
 
 
 def poisson_nll_loss(
@@ -235,7 +236,7 @@ def poisson_nll_loss(
         count = keep_where(target > 1, target, 1)
         stirling = count * count.log() - count + (count * (2 * math.pi)).log() * 0.5
         losses = losses + keep_where(target > 1, stirling)
-    return _reduced(losses, reduction)
+    return reduced(losses, reduction)
 
 
 def gaussian_nll_loss(
@@ -254,12 +255,12 @@ def gaussian_nll_loss(
     floor = checked(variance.detach().clamp(min=eps), ~(variance < 0).any(), message)
     variance = floor + (variance - variance.detach())
     losses = (variance.log() + (input - target) ** 2 / variance) * 0.5
-    return _reduced(losses + 0.5 * math.log(2 * math.pi) if full else losses, reduction)
+    return reduced(losses + 0.5 * math.log(2 * math.pi) if full else losses, reduction)
 
 
 def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """`log(1 + exp(-target * input))`."""
-    return _reduced(-logsigmoid(input * target), reduction)
+    return reduced(-logsigmoid(input * target), reduction)
 
 
 def multilabel_soft_margin_loss(
@@ -267,7 +268,7 @@ def multilabel_soft_margin_loss(
 ) -> Tensor:
     """`binary_cross_entropy_with_logits`, averaged over the classes on the last axis."""
     losses = binary_cross_entropy_with_logits(input, target, weight, reduction="none")
-    return _reduced(losses.mean(-1), reduction)
+    return reduced(losses.mean(-1), reduction)
 
 
 def multi_margin_loss(
@@ -290,7 +291,7 @@ def margin_ranking_loss(
     input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, *, reduction: str = "mean"
 ) -> Tensor:
     """`max(0, margin - target * (input1 - input2))`."""
-    return _reduced((margin - target * (input1 - input2)).clamp(min=0), reduction)
+    return reduced((margin - target * (input1 - input2)).clamp(min=0), reduction)
 
 
 def hinge_embedding_loss(
@@ -298,7 +299,7 @@ def hinge_embedding_loss(
 ) -> Tensor:
     """`input` where the target is 1, and `max(0, margin - input)` where it is -1."""
     apart = keep_where(target != 1, (margin - input).clamp(min=0))
-    return _reduced(apart + keep_where(target != -1, input), reduction)
+    return reduced(apart + keep_where(target != -1, input), reduction)
 
 
 def cosine_embedding_loss(
@@ -308,7 +309,7 @@ def cosine_embedding_loss(
     first, second = ((x * x).sum(-1) + 1e-12 for x in (input1, input2))
     cosine = (input1 * input2).sum(-1) / (first * second).sqrt()
     apart = keep_where(target == -1, (cosine - margin).clamp(min=0))
-    return _reduced(apart + keep_where(target == 1, 1 - cosine), reduction)
+    return reduced(apart + keep_where(target == 1, 1 - cosine), reduction)
 
 
 def triplet_margin_loss(
@@ -326,4 +327,4 @@ def triplet_margin_loss(
     near, far = (pairwise_distance(anchor, other, p, eps) for other in (positive, negative))
     if swap:
         far = far.minimum(pairwise_distance(positive, negative, p, eps))
-    return _reduced((near - far + margin).clamp(min=0), reduction)
+    return reduced((near - far + margin).clamp(min=0), reduction)

@@ -66,7 +66,10 @@ def _antialiased_taps(centres: Tensor, scale: float, size: int, cubic: bool) -> 
 
 
 def _nearest(x: Tensor, axis: int, count: int, factor: float | None, exact: bool) -> Tensor:
-    size, at = x.shape[axis], positions(count, x.device).float()
+    size = x.shape[axis]
+    if same(count, 2 * size) and (factor in (None, 2) or not exact):
+        return x.repeat_interleave(2, axis)
+    at = positions(count, x.device).float()
     scale = at.new_full((), size) / count if factor is None else 1 / factor
     sources = (at + 0.5 if exact else at) * scale
     return take(x, sources.long().clamp(max=size - 1), axis=axis)
@@ -149,11 +152,9 @@ def interpolate(
         raise DTypeError(f"interpolate: expected floats for {mode}, got {input.dtype}")
     x = (widened(input) if mode in _SMOOTH_RANKS else input).clone()
     for axis, count, factor in reversed(list(zip(itertools.count(2), new, factors))):
-        # Where the size stays or doubles, some of PyTorch's kernels disregard the factor.
+        # Where the size stays, most of PyTorch's kernels disregard the factor.
         if same(count, x.shape[axis]) and (factor in (None, 1) or mode != "bicubic"):
             continue
-        if mode == "nearest" and same(count, 2 * x.shape[axis]):
-            factor = 2
         if mode in _SMOOTH_RANKS:
             x = _smooth(x, axis, count, factor, mode == "bicubic", bool(align_corners), antialias)
         else:

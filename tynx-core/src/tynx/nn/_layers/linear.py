@@ -22,6 +22,11 @@ def initialise_uniformly(fan_in: int, *parameters: Tensor | None) -> None:
             init.uniform_(parameter, -bound, bound)
 
 
+def _expect_dense(sparse: bool) -> None:
+    if sparse:
+        raise NotImplementedError("tynx has no sparse gradients; pass sparse=False")
+
+
 class Identity(Layer):
     """Returns its input. It ignores its arguments, so that it can stand in for any layer."""
 
@@ -99,10 +104,12 @@ class Embedding(Layer):
         embedding_dim: int,
         padding_idx: int | None = None,
         *,
+        sparse: bool = False,
         device: str | None = None,
         dtype: Any = None,
     ) -> None:
         super().__init__()
+        _expect_dense(sparse)
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise IndexError(
                 f"Embedding: expected a padding_idx below {num_embeddings}, got {padding_idx}"
@@ -132,6 +139,46 @@ class Embedding(Layer):
 
     def forward(self, input: Tensor) -> Tensor:
         return functions.embedding(input, self.weight, self.padding_idx)
+
+
+class EmbeddingBag(Layer):
+    """Looks up bags of indices, and gives the "sum", "mean" or "max" of each bag's vectors."""
+
+    _shown = ("num_embeddings", "embedding_dim", "mode")
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        mode: str = "mean",
+        sparse: bool = False,
+        include_last_offset: bool = False,
+        device: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        _expect_dense(sparse)
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.mode, self.include_last_offset = mode, include_last_offset
+        self._add_parameter("weight", (num_embeddings, embedding_dim), device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw the table again."""
+        init.normal_(self.weight)
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        return functions.embedding_bag(
+            input,
+            self.weight,
+            offsets,
+            mode=self.mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+        )
 
 
 class Flatten(Layer):

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from tynx._engine.tensor import Tensor
 from tynx.nn._functional import loss as functions
+from tynx.nn._functional.ctc import ctc_loss
 from tynx.nn._layers.base import FunctionLayer
 
 
@@ -239,3 +240,16 @@ class TripletMarginLoss(_Loss):
     ) -> None:
         super().__init__(reduction=reduction)
         self.margin, self.p, self.eps, self.swap = margin, p, eps, swap
+
+
+class CTCLoss(_Loss):
+    """Minus the log-probability of a target, summed over its alignments with the input."""
+
+    _function = staticmethod(ctc_loss)
+    _shown = ("blank", "reduction", "zero_infinity")
+
+    def __init__(
+        self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False
+    ) -> None:
+        super().__init__(reduction=reduction)
+        self.blank, self.zero_infinity = blank, zero_infinity

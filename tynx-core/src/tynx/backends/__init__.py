@@ -5,6 +5,8 @@ tynx's own backends are listed by `tynx.available_backends`.
 
 from types import SimpleNamespace
 
+from tynx.backends import cudnn
+
 __all__ = ["cuda", "cudnn", "mps"]
 
 
@@ -13,7 +15,4 @@ def _absent() -> bool:
 
 
 cuda = SimpleNamespace(is_built=_absent, matmul=SimpleNamespace(allow_tf32=False))
-cudnn = SimpleNamespace(
-    is_available=_absent, allow_tf32=False, benchmark=False, deterministic=False, enabled=False
-)
 mps = SimpleNamespace(is_available=_absent, is_built=_absent)

@@ -4,8 +4,10 @@ For a GPU, ask `tynx.accelerator`, or name the backend: `tynx.device("wgpu")`.
 """
 
 from tynx import _devices
+from tynx.cuda import amp
 
 __all__ = [
+    "amp",
     "device_count",
     "empty_cache",
     "is_available",
