@@ -328,3 +328,12 @@ def test_serving_while_training_never_sees_half_a_step(compiled, segments):
     assert len(seen) == 600
     assert all(a == b for a, b in seen)
     assert len({a[0] for a, _ in seen}) > 1
+
+
+def test_small_gradients_of_a_float16_file_do_not_underflow():
+    half, tiny = ("float16", [2]), np.float16([2**-14, 2**-14])
+    nodes = [node("Mul", "x w", "a"), node("Mul", "a v", "y")]
+    proto = model(nodes, {"x": half}, {"y": half}, {"w": np.float16([1, 2]), "v": tiny})
+    loaded = tynx.load(proto, trainable="auto")
+    loaded(tiny).float().sum().backward()
+    assert loaded.w.grad.tolist() == [2**-28] * 2

@@ -136,6 +136,9 @@ def test_int8_minilm_says_why_it_does_not_train():
     with pytest.warns(UserWarning, match="are quantised"):
         model = tynx.load(models.path("minilm-int8"), trainable="auto")
     assert sum(entry.frozen for entry in model.trainability_report().constants) == 39
+    assert not any("scale" in name for name in model.onnx_names.values())
+    with pytest.raises(tynx.onnx.NotTrainableError, match=r"\(MatMulInteger\) blocks the gradient"):
+        model.require_trainable()
 
 
 @pytest.mark.parametrize("dynamo", [False, True])

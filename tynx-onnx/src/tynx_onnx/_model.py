@@ -24,6 +24,7 @@ from tynx._ops.conversion import destination
 from tynx.nn import Module, Parameter
 from tynx_onnx._editing import head
 from tynx_onnx._file.read import Source
+from tynx_onnx._half_precision import should_widen
 from tynx_onnx._imported import Imported, import_model
 from tynx_onnx._interface import ValueInfo, unknown_name
 from tynx_onnx._program import Program, plan
@@ -187,11 +188,17 @@ class Model(layers.Layer):
         for key, value in imported.values.items():
             imported.values[key] = tensors[key] if key in tensors else _moved(value, device)
         computed: dict[str, Callable[[], Value]] = {
-            key: partial(tensor.to, dtype=imported.stored[key].dtype)
+            key: partial(self._in_the_files_type, tensor, imported.stored[key].dtype)
             for key, tensor in tensors.items()
         }
         constants = {key: value for key, value in imported.values.items() if key not in computed}
         return _Binding(modules, revisions, tensors, Weights(constants, device, computed), {})
+
+    def _in_the_files_type(self, tensor: Tensor, dtype: str) -> Value:
+        # Where the graph computes in float32 anyway, small gradients need not pass through 16 bits.
+        if self._simplify and tensor.dtype == "float32" and should_widen(dtype):
+            return Narrow(tensor, dtype)
+        return tensor.to(dtype=dtype)
 
     def _program(self, binding: _Binding) -> Program:
         training = self.training

@@ -65,6 +65,7 @@ class Planner:
         dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
     ) -> None:
         self.weights = weights
+        self._widens_halves = simplify and (weights.device == "flex" or bool(weights.computed))
         self.from_shapes = derived_from_shapes(graph, weights.static)
         self.tracing = Tracing(weights, self.from_shapes, simplify, dynamic_axes or {})
 
@@ -77,7 +78,7 @@ class Planner:
             if node.op_type in _DATA_DEPENDENT_AXIS and node.outputs:
                 axis = _DATA_DEPENDENT_AXIS[node.op_type]
                 self.tracing.expect(node.outputs[0], False, {axis: node.outputs[0]})
-            return OperatorStep(node, lowering)
+            return OperatorStep(node, lowering, self._widens_halves)
         if _control_flow.handles(node):
             return _control_flow.OPERATORS[node.op_type](node, self.program)
         return ExpansionStep(node, partial(plan, simplify=self.tracing.simplify))

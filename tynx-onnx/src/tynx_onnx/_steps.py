@@ -9,7 +9,7 @@ from tynx import Tensor
 from tynx._engine.composites import Composite, recorder
 from tynx._engine.dispatch import buffer_of
 from tynx._engine.state import current
-from tynx_onnx import _shape_arithmetic
+from tynx_onnx import _half_precision, _shape_arithmetic
 from tynx_onnx._call import Call
 from tynx_onnx._errors import located
 from tynx_onnx._graph import Node
@@ -22,7 +22,10 @@ _GROWING = frozenset({"ConstantOfShape", "Expand", "OneHot", "Range", "Resize", 
 
 
 class Weights:
-    """A model's stored tensors. The small constants are `static`: a trace may depend on them."""
+    """A model's stored tensors. The small constants are `static`: a trace may depend on them.
+
+    A trainable model's parameters and buffers are `computed`, each time that they are needed.
+    """
 
     def __init__(
         self,
@@ -94,8 +97,9 @@ class Step:
 class OperatorStep(Step):
     """A node with a lowering."""
 
-    def __init__(self, node: Node, lowering: Lowering) -> None:
+    def __init__(self, node: Node, lowering: Lowering, widens: bool) -> None:
         super().__init__(node)
+        self._may_widen = widens and not lowering.by_user and _half_precision.is_arithmetic(node)
         self.call = Call(lowering, node)
         self.reads, self.eager, self._is_by_user = self.call.reads, lowering.eager, lowering.by_user
         rule = (
@@ -112,6 +116,9 @@ class OperatorStep(Step):
                     return results
             except (ArithmeticError, LookupError, TypeError, ValueError):
                 pass  # The lowering has the last word on what is an error, and the better message.
+        dtype = getattr(inputs[0], "dtype", "") if self._may_widen and inputs else ""
+        if _half_precision.should_widen(dtype):
+            return _half_precision.in_float32(self.call, inputs, dtype, environment.device)
         results = self.call(inputs, environment.device)
         if self.node.op_type in _GROWING and isinstance(results[0], Tensor):
             _check_size(results[0])

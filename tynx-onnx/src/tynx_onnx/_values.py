@@ -131,7 +131,8 @@ def as_known(value: Value) -> Known:
         raise TypeError(f"expected a tensor, got {describe(value)}")
     array = (value.values if isinstance(value, Narrow) else value).detach().numpy()
     dtype = str(value.dtype)
-    return Known(array.astype(numpy_dtype(dtype), copy=False), dtype)
+    with np.errstate(over="ignore"):  # A 16-bit float that was carried wide becomes infinite here.
+        return Known(array.astype(numpy_dtype(dtype), copy=False), dtype)
 
 
 def as_array(value: Value) -> NDArray[Any]:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tynx_onnx._dtypes import FLOATS
-from tynx_onnx._graph import Stored
+from tynx_onnx._graph import Node, Stored
 from tynx_onnx._training import uses
 from tynx_onnx._training.flow import Edge, Flow
 
@@ -24,6 +24,7 @@ _GENERATED_NAME = re.compile(
 )
 _BUFFER_NAME = re.compile(r".*(running_mean|running_var|inv_freq|[._]buffer)")
 _NORMALISER_NAME = re.compile(r"(.*[._/])?(mean|std)", re.IGNORECASE)
+_DYNAMICALLY_QUANTISED = ("DynamicQuantizeLinear", "MatMulInteger", "ConvInteger")
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "FusedMatMul")
 
 
@@ -145,6 +146,8 @@ class _Judge:
             return Role("constant", f"the initial state of {node}")
         if purpose := uses.fixed_purpose(node, use.position):
             return Role("constant", purpose)
+        if node.op_type == "Mul" and self._rescales_integers(node):
+            return Role("constant", "a quantisation scale or zero point")
         weight = uses.weight_name(node, use.position)
         if weight is None and not use.edge.differentiable:
             return Role("constant", f"a setting of {node}")
@@ -182,6 +185,13 @@ class _Judge:
         if generated and _is_round(values) and (entry.attribute or not _is_uniform(values)):
             return Role("constant", "a table of round numbers that the exporter computed")
         return Role("parameter", f"an operand of {node}", use.edge)
+
+    def _rescales_integers(self, node: Node) -> bool:
+        """Dynamic quantisation multiplies an integer product by its operands' scales."""
+        sources = [edge for name in node.inputs for edge in self._flow.entering[name]]
+        casts = [edge.source for edge in sources if edge.node.op_type == "Cast"]
+        sources += [edge for name in casts for edge in self._flow.entering[name]]
+        return any(edge.node.op_type in _DYNAMICALLY_QUANTISED for edge in sources)
 
     def _follows_product(self, use: _Use, size: int) -> bool:
         other = use.edge.node.inputs[1 - min(use.position, 1)]
