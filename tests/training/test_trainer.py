@@ -148,6 +148,10 @@ def test_a_loss_that_is_not_finite_stops_before_it_is_saved(tmp_path):
     before = (tmp_path / "last.safetensors").read_bytes()
     with pytest.raises(FloatingPointError, match="nan at batch 1 of epoch 2"):
         fitted.fit([(X * np.nan, Y)], epochs=2)
+    fitted = trainer(directory=tmp_path)
+    fitted.model[0].bias.register_hook(lambda grad: grad * np.nan)
+    with pytest.raises(FloatingPointError, match="parameter is NaN after epoch 2"):
+        fitted.fit([(X, Y)], epochs=2, resume=True)
     assert (tmp_path / "last.safetensors").read_bytes() == before
 
 

@@ -23,6 +23,7 @@ Metric = Callable[[Any, Any], Tensor]
 Record = dict[str, float]
 
 _METRICS: dict[str, Metric] = {"accuracy": batches.accuracy}
+_ADVICE = "check the data, or lower the learning rate"
 _LAST, _BEST = "last.safetensors", "best.safetensors"
 
 
@@ -154,7 +155,7 @@ class Trainer:
                 if not math.isfinite(values[0]):
                     raise FloatingPointError(
                         f"Trainer: the loss is {values[0]} at batch {count} of epoch "
-                        f"{len(self.history) + 1}; check the data, or lower the learning rate"
+                        f"{len(self.history) + 1}; {_ADVICE}"
                     )
                 progress.update(count, sums[0] / samples)
         everyone = _group.gather_objects("the end of a pass over the data", [*sums, samples])
@@ -186,6 +187,9 @@ class Trainer:
         rate = self.optimizer.param_groups[0].get("lr", math.nan)
         self.model.train()
         means, count = self._means(share, self._step, progress)
+        # The last step can ruin the weights with a loss that was still finite.
+        if any(param.detach().isnan().any() for param in self._trained()):
+            raise FloatingPointError(f"Trainer: a parameter is NaN after epoch {number}; {_ADVICE}")
         _collectives.broadcast_buffers(self.model)
         steps = count + (self.history[-1]["step"] if self.history else 0)
         record = {"epoch": number, "step": steps, "lr": float(rate), **means}
