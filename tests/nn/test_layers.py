@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -45,7 +46,7 @@ def has_smooth_parameters(case):
     return list(evaluate(tynx, case[0], {}).parameters()) and "padding_idx" not in case[0]
 
 
-@pytest.mark.parametrize(("make", "call"), filter(has_smooth_parameters, LAYERS))
+@pytest.mark.parametrize(("make", "call"), list(filter(has_smooth_parameters, LAYERS)))
 def test_parameter_gradients_against_finite_differences(make, call):
     tynx.manual_seed(0)
     layer, inputs = evaluate(tynx, make, {}).double(), tensors_of(tynx, arrays_of(call, "float64"))
@@ -80,6 +81,16 @@ def test_captured_dropout_draws_afresh_and_follows_its_settings():
     assert (step() == 0).float().mean().item() == pytest.approx(0.75, abs=0.04)
     layer.eval()
     assert step().equal(x)
+
+
+def test_threads_share_a_model_in_evaluation_mode():
+    model = nn.Sequential(nn.BatchNorm1d(3), nn.TransformerEncoderLayer(4, 2, 8), nn.GRU(4, 2))
+    model, before = model.eval(), copy.deepcopy(model.state_dict())
+    batches = list(tynx.randn(16, 5, 3, 4))
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(model, batches))
+    assert_same(leaves(results), leaves([model(x) for x in batches]), 1e-6, "result")
+    assert_same(list(model.state_dict().values()), list(before.values()), 0, "state")
 
 
 def test_channel_dropout_drops_whole_channels():

@@ -102,7 +102,7 @@ def weighted_sum(library, results):
     for position, x in enumerate(results):
         if getattr(x, "requires_grad", False):
             weights = np.random.default_rng(position).uniform(0.5, 1.5, tuple(x.shape))
-            terms.append((x * library.tensor(weights, dtype=x.dtype)).sum())
+            terms.append((x * library.tensor(weights, dtype=x.dtype, device=x.device)).sum())
     return sum(terms) if terms else None
 
 

@@ -36,7 +36,7 @@ def smooth(expression):
     )
 
 
-@pytest.mark.parametrize("expression", filter(smooth, ALL + READ_VALUES))
+@pytest.mark.parametrize("expression", list(filter(smooth, ALL + READ_VALUES)))
 def test_gradient_against_finite_differences(expression):
     arrays, rng = arrays_of(expression, "float64"), np.random.default_rng(0)
     directions = {k: rng.standard_normal(x.shape) for k, x in arrays.items() if x.dtype.kind == "f"}

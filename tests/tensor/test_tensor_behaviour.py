@@ -68,6 +68,14 @@ def test_arrays_are_operands_on_either_side():
     assert isinstance(array - x, tynx.Tensor)
 
 
+def test_only_scalars_on_the_cpu_mix_with_another_backend():
+    x, scale = tynx.ones(2, device="numpy"), tynx.tensor(3.0, device="cpu", requires_grad=True)
+    (product := scale * x).sum().backward()
+    assert (product.device, product.tolist(), scale.grad.item()) == ("numpy", [3, 3], 2)
+    with pytest.raises(RuntimeError, match="one backend"):
+        x * tynx.ones(2, device="cpu")
+
+
 def test_the_constructor_keeps_an_arrays_integers_and_narrows_its_doubles():
     kinds = [
         tynx.Tensor(np.ones(2, kind)).dtype for kind in ("int16", "bool", "float64", "float16")

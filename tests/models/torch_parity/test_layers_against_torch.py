@@ -70,7 +70,7 @@ def written_in_python():
         yield pytest.param(getattr(tynx.nn.init, name), getattr(torch.nn.init, name), id=name)
 
 
-@pytest.mark.parametrize(("mine", "theirs"), written_in_python())
+@pytest.mark.parametrize(("mine", "theirs"), list(written_in_python()))
 def test_positional_arguments_and_defaults_are_torchs(mine, theirs):
     ours, reference = parameters_of(mine), parameters_of(theirs)
     positional = [p.name for p in ours if p.kind is not p.KEYWORD_ONLY]

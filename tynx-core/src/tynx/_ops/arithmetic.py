@@ -35,7 +35,7 @@ def binary(primitive: Primitive, a: Any, b: Any, floating: bool = False) -> Tens
     if isinstance(a, Tensor) and a.dtype.is_floating_point:
         if type(b) in _PLAIN_NUMBERS:
             b = scalar(b, a.dtype, a.device)
-        if isinstance(b, Tensor) and b.dtype is a.dtype:
+        if isinstance(b, Tensor) and b.dtype is a.dtype and b.device is a.device:
             result: Tensor = apply(primitive, (a, b))
             return result
     operands = promoted(*_arrays_as_tensors(a, b), floating=floating)

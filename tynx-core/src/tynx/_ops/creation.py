@@ -116,7 +116,7 @@ def full(
 ) -> Tensor:
     """A tensor that holds one value."""
     if isinstance(fill_value, Tensor):
-        value = tensor(fill_value, dtype, device).reshape(())
+        value = tensor(fill_value, dtype, as_device(device)).reshape(())
         return finished(value.expand(as_shape((size,))).clone(), requires_grad)
     dtype = number_dtype(fill_value) if dtype is None else as_dtype(dtype)
     return finished(filled(as_shape((size,)), fill_value, dtype, as_device(device)), requires_grad)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tynx import _dtypes
-from tynx._devices import as_device, require_dtype
+from tynx._devices import Device, as_device, require_dtype
 from tynx._dtypes import DType, category, promote_types
 from tynx._engine.dispatch import apply
 from tynx._engine.tensor import Tensor
@@ -61,6 +61,16 @@ def as_floating(x: Tensor) -> Tensor:
     return x if x.dtype.is_floating_point else as_type(x, _dtypes.float32)
 
 
+def _scalars_moved(operands: tuple[Operand, ...], devices: set[Device]) -> tuple[Operand, ...]:
+    """As in PyTorch, a 0-d tensor on the CPU goes with tensors on any other device."""
+    cpu = as_device("cpu")
+    other = min(devices - {cpu})
+    return tuple(
+        x.to(other) if isinstance(x, Tensor) and not x.shape and x.device is cpu else x
+        for x in operands
+    )
+
+
 def promoted(*operands: Operand, floating: bool = False) -> list[Tensor]:
     """The operands as tensors of their common dtype, or of a float dtype with `floating`.
 
@@ -69,6 +79,9 @@ def promoted(*operands: Operand, floating: bool = False) -> list[Tensor]:
     dtype = result_type(*operands)
     if floating and not dtype.is_floating_point:
         dtype = _dtypes.float32
+    devices = {x.device for x in operands if isinstance(x, Tensor)}
+    if len(devices) > 1:
+        operands = _scalars_moved(operands, devices)
     device = as_device(next((x.device for x in operands if isinstance(x, Tensor)), None))
     return [
         as_type(x, dtype) if isinstance(x, Tensor) else scalar(x, dtype, device) for x in operands
