@@ -53,6 +53,12 @@ def test_a_cnn_is_one_operator_a_layer_with_its_own_names():
     assert dict(again.named_parameters()).keys() == dict(module.named_parameters()).keys()
 
 
+def test_a_compiled_module_is_exported_as_the_module():
+    stream = io.BytesIO()
+    export(tynx.compile(cnn()), floats(2, 3, 8, 8), stream, do_constant_folding=True)
+    assert onnx.load_from_string(stream.getvalue()).graph.initializer[0].name == "0.weight"
+
+
 def test_the_module_keeps_its_modes():
     module = cnn()
     module[1].eval()

@@ -60,6 +60,7 @@ OF_FLOATS = {
     "constant pad": lambda x: (F.pad(x, (1, 2, 0, 3)), F.pad(x, (0, 0, 2, -1), value=4.0)),
     "sizes as values": lambda x: x.new_full(x.shape[:2], x.shape[1]) + tynx.arange(x.shape[1]),
     "size arithmetic": lambda x: tynx.ones((x.shape[1] - 7) // 2 + 3, x.shape[1] % 4 + 1),
+    "a power of a size": lambda x: x / tynx.tensor(x.shape[1]) ** 0.5,
     "causal mask": lambda x: x.new_ones(x.shape[1], x.shape[1]).tril(),
     "detach": lambda x: x.detach() * x,
     "a write to the input": lambda x: x.mul_(2).relu_(),

@@ -70,7 +70,9 @@ def test_resnet18_learns_digits_from_python(ours, tmp_path):
     assert error < 1e-4 and accuracy >= 0.95
 
 
-def test_resnet18_learns_digits_from_the_command_line(theirs, tmp_path):
+@pytest.mark.parametrize("exporter", ["ours", "theirs"])
+def test_resnet18_learns_digits_from_the_command_line(exporter, request, tmp_path):
+    model = request.getfixturevalue(exporter)
     digits = load_digits()
     pictures = [Image.fromarray((image * 255 / 16).astype(np.uint8)) for image in digits.images]
     train, held = train_test_split(range(len(pictures)), test_size=0.2, random_state=0)
@@ -79,7 +81,7 @@ def test_resnet18_learns_digits_from_the_command_line(theirs, tmp_path):
         folder.mkdir(parents=True, exist_ok=True)
         pictures[index].save(folder / f"{index}.png")
     tuned = tmp_path / "tuned.onnx"
-    succeeds("finetune", theirs, tmp_path / "digits", "-o", tuned, "--image-size", 32)
+    succeeds("finetune", model, tmp_path / "digits", "-o", tuned, "--image-size", 32)
 
     session = onnxruntime.InferenceSession(tuned)
     assert json.loads(session.get_modelmeta().custom_metadata_map["labels"]) == list("0123456789")

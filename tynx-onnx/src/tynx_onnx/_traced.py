@@ -151,7 +151,7 @@ def difference(got: Sequence[Tensor], expected: Sequence[Tensor], values: bool) 
         if not y.dtype.is_floating_point or not np.array_equal(a[~finite], b[~finite], True):
             return f"output {index} has other values"
         a, b = a[finite].astype(np.float64), b[finite].astype(np.float64)
-        error = np.linalg.norm(a - b) / max(np.linalg.norm(b), 1e-3 * math.sqrt(b.size))
+        error = np.linalg.norm(a - b) / max(float(np.linalg.norm(b)), 1e-3 * math.sqrt(b.size))
         if not error <= _TOLERANCES[y.dtype]:
             return f"output {index} has a relative error of {error:.2g}"
     return None
@@ -182,7 +182,8 @@ def trace(
         positional, named = trees.unflatten(call, (tensor.clone() for tensor in tensors))
         results: list[Tensor] = []
         tree = trees.flatten(module(*positional, **named), results)
-        return trees.unflatten(tree, (result.clone() for result in results), tynx.tensor)
+        as_tensor: Any = tynx.tensor  # A dynamic size that is returned becomes an output.
+        return trees.unflatten(tree, (result.clone() for result in results), as_tensor)
 
     tracer = _Tracer(function, examples, dynamic, symbols, composites)
     capture = tracer.general_capture()

@@ -132,7 +132,7 @@ def _add_finetune(commands: Any) -> None:
     add = parser.add_argument_group("how").add_argument
     add("--epochs", type=_count, default=5, help="passes over the data (default 5)")
     add("--batch-size", type=_count, default=32, metavar="N", help="default 32")
-    add("--lr", type=_positive, help="the peak learning rate (default: by the model's size)")
+    add("--lr", type=_positive, help="the peak learning rate (default: by the model)")
     add("--weight-decay", type=_not_negative, default=0.0, metavar="X", help="AdamW's (default 0)")
     held_out = "the share of each class that is held out (default 0.2)"
     add("--validation", "--val-split", type=_fraction, default=0.2, metavar="X", help=held_out)

@@ -49,6 +49,11 @@ class Classifier(nn.Module):
         self._keeps_statistics = arguments.freeze is not None or arguments.lora is not None
         self.new_parameters: list[nn.Parameter] = []
 
+    @property
+    def normalises_batches(self) -> bool:
+        nodes = self.model._imported.graph.walk()
+        return not self._keeps_statistics and any(n.op_type == "BatchNormalization" for n in nodes)
+
     def train(self, mode: bool = True) -> Self:
         # Frozen layers must not change through their batch-norm statistics either.
         return super().train(mode and not self._keeps_statistics)
@@ -59,7 +64,8 @@ class Classifier(nn.Module):
             rows = tynx.arange(self.batch, device=inputs[0].device) % count
             inputs = tuple(each[rows] for each in inputs)
         result = self.model(*inputs)
-        scores = (result[self._output] if isinstance(result, dict) else result)[:count].float()
+        scores: Tensor = result[self._output] if isinstance(result, dict) else result
+        scores = scores[:count].float()
         if scores.ndim < 1 or scores.numel() != count * max(scores.shape[1:], default=1):
             raise ValueError(
                 f"expected a classifier, with a score for each class, but {self._output!r} has the "

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import json
 import math
+import statistics
 import sys
 import warnings
 from collections.abc import Sequence
@@ -26,7 +27,8 @@ from tynx_onnx._commands.text import shown
 from tynx_onnx._file.write import _data_files
 
 _LARGE_MODEL = 1_000_000
-_RATES = {"small": 3e-3, "large": 1e-4, "new": 2e-3}
+_HEAD_ALONE_RATE, _SMALL_MODEL_RATE, _NEW_RATE = 1e-2, 3e-3, 2e-3
+_SHARE, _SHARE_WITH_BATCH_NORM = 0.004, 0.02
 _WARM_UP = 0.1
 _CLASSES_SHOWN = 12
 _RUN_FILES = ("last.safetensors", "best.safetensors", "log.csv", "run.json")
@@ -205,11 +207,23 @@ def _train(
 
 
 def _groups(classifier: Classifier, rate: float | None) -> list[dict[str, Any]]:
-    """A large pretrained model is moved gently, and what starts from nothing is not."""
-    is_large = sum(p.numel() for p in classifier.parameters()) >= _LARGE_MODEL
+    trained = [p for p in classifier.parameters() if p.requires_grad]
+    old_rate, new_rate = (rate, rate) if rate else _default_rates(classifier, trained)
     new = set(map(id, classifier.new_parameters))
     groups: dict[float, list[tynx.Tensor]] = {}
-    for parameter in (p for p in classifier.parameters() if p.requires_grad):
-        kind = "small" if not is_large else "new" if id(parameter) in new else "large"
-        groups.setdefault(rate or _RATES[kind], []).append(parameter)
+    for parameter in trained:
+        groups.setdefault(new_rate if id(parameter) in new else old_rate, []).append(parameter)
     return [{"params": parameters, "lr": lr} for lr, parameters in groups.items()]
+
+
+def _default_rates(classifier: Classifier, trained: Sequence[tynx.Tensor]) -> tuple[float, float]:
+    """For pretrained parameters, and for those that start from nothing."""
+    matrices = [p.detach() for p in trained if p.ndim > 1]
+    if len(matrices) <= 1:
+        return _HEAD_ALONE_RATE, _HEAD_ALONE_RATE
+    if sum(p.numel() for p in classifier.parameters()) < _LARGE_MODEL:
+        return _SMALL_MODEL_RATE, _SMALL_MODEL_RATE
+    # Adam's steps have the size of the rate, whatever the weights' own, which varies tenfold
+    # between models. Batch norm that is learning makes larger steps safe.
+    size = statistics.median(math.sqrt(float((x * x).mean())) for x in matrices)
+    return size * (_SHARE_WITH_BATCH_NORM if classifier.normalises_batches else _SHARE), _NEW_RATE

@@ -23,6 +23,7 @@ from tynx_onnx._interface import ValueInfo
 _LABEL_KEYS = ("y", "label", "labels", "target", "targets", "y_train", "train_labels", "arr_1")
 _INPUT_KEYS = ("x", "images", "features", "inputs", "data", "x_train", "train_images", "arr_0")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".gz")
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _USUAL_SIDE = 224
 _CACHED_PIXELS = 1 << 27
 
@@ -52,7 +53,7 @@ class _Pictures(NamedTuple):
     def __call__(self, pixels: Array) -> Array:
         """From `[n, 1 or 3, h, w]`, with bytes scaled to [0, 1]."""
         if pixels.shape[1] == 3 and self.channels == 1:
-            pixels = np.einsum("nchw,c->nhw", pixels, np.float32([0.299, 0.587, 0.114]))[:, None]
+            pixels = np.einsum("nchw,c->nhw", pixels, _LUMA)[:, None]
         if pixels.shape[2:] != self.size:
             resize = tynx.nn.functional.interpolate
             pixels = resize(tynx.from_numpy(pixels), self.size, mode="bilinear").numpy()

@@ -73,7 +73,7 @@ def _input_table(feeds: Mapping[str, Array], drawn: set[str]) -> str:
 
 def _flattened(results: Mapping[str, Any]) -> dict[str, Array]:
     """Each item of a sequence or a map under its own name. An empty optional has none."""
-    flat = {}
+    flat: dict[str, Array] = {}
     for name, value in results.items():
         if isinstance(value, list | dict):
             items = value.items() if isinstance(value, dict) else enumerate(value)

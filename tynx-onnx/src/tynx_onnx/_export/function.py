@@ -9,7 +9,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, Literal, TypeAlias
 
 import numpy as np
 import onnx
@@ -18,6 +18,7 @@ from onnx import ModelProto, ValueInfoProto, helper
 import tynx
 from tynx import CaptureError, Tensor
 from tynx._capture import trees
+from tynx._capture.function import CompiledFunction
 from tynx._capture.program import Value
 from tynx._dim import is_dynamic, source
 from tynx.nn import Module
@@ -33,6 +34,8 @@ from tynx_onnx._traced import DynamicAxisError, Sizes, Traced, difference, trace
 
 _OPSETS = range(13, 24)
 _DEFAULT_OPSET = 20
+_READ_BY_A_NODE = r"cannot capture .*tynx_onnx.*"
+_ADVICE_ON_READS = "it depends on the data, which only the loaded model's own save() can keep"
 
 DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str] | Sequence[int]]
 
@@ -49,6 +52,9 @@ def export(
     opset_version: int | None = None,
     external_data: bool | None = None,
     check: bool = True,
+    export_params: Literal[True] = True,
+    do_constant_folding: bool = True,
+    verbose: bool | None = None,
 ) -> None:
     """Write `module(*args, **kwargs)`, in eval mode, as an ONNX model.
 
@@ -57,6 +63,7 @@ def export(
     - `opset_version` is 13 to 23, and 20 by default.
     - `external_data` puts the weights in a file of their own, as happens anyway above 2 GB.
     - `check` runs the result beside the module, at the given sizes and at others.
+    - The last three are `torch.onnx.export`'s, and have no effect here.
 
     What ONNX cannot express, or an axis that is not really dynamic, is an `ExportError`, and then
     `path` is left as it was.
@@ -66,6 +73,10 @@ def export(
         raise ValueError(f"expected an opset_version of {_OPSETS[0]} to {_OPSETS[-1]}, got {opset}")
     if external_data and not isinstance(path, str | os.PathLike):
         raise ValueError("external data needs a path to be written beside, got a stream")
+    if not export_params:
+        raise ValueError("expected export_params=True: the weights are always written")
+    while isinstance(module, CompiledFunction):
+        module = module._function
     args = _as_tensors(args if isinstance(args, tuple) else (args,), module)
     kwargs = _as_tensors(dict(kwargs or {}), module)
     examples: list[Tensor] = []
@@ -78,7 +89,8 @@ def export(
         try:
             traced = trace(module, args, kwargs, dynamic, composites=True)
         except (CaptureError, DynamicAxisError) as error:
-            raise ExportError(f"cannot export {_title(module)}: {error}") from error
+            problem = re.sub(_READ_BY_A_NODE, _ADVICE_ON_READS, str(error))
+            raise ExportError(f"cannot export {_title(module)}: {problem}") from error
         if not traced.outputs:
             raise ExportError(f"cannot export {_title(module)}: it returns no tensor")
         outputs = _names("output", output_names, _default_output_names(module, traced, inputs))

@@ -6,7 +6,7 @@ from typing import Any
 
 from tynx._capture.program import Value
 from tynx_onnx import _schemas
-from tynx_onnx._dtypes import TENSOR_DTYPES
+from tynx_onnx._dtypes import FLOATS, TENSOR_DTYPES, onnx_spelling
 from tynx_onnx._export.writer import Writer
 from tynx_onnx._graph import Node
 from tynx_onnx._values import Known, Narrow
@@ -29,28 +29,43 @@ _UNCHANGED_SINCE = {
 }
 _KEPT = {name: since for since, names in _UNCHANGED_SINCE.items() for name in names.split()}
 
+# Attribute values that came later than their operator, by the opset that brought them.
+_LATER_VALUES = {"wrap": 19, "half_pixel_symmetric": 19, "max": 18, "min": 18}
+_NEVER = {"mean", "tf_half_pixel_for_nn"}
 
-def _fits(node: Node, opset: int) -> bool:
+
+def _fits(node: Node, inputs: Any, opset: int) -> bool:
     """Whether the node means at this opset what it did in its file."""
     if node.domain or min(node.opset, opset) < _KEPT.get(node.op_type, opset + 1):
         return False
-    schema = _schemas.find("", node.op_type, opset)
-    if schema is None or len(node.inputs) > schema.max_input:
+    schema, attributes = _schemas.find("", node.op_type, opset), node.attributes
+    if schema is None or len(inputs) > schema.max_input or attributes.keys() - schema.attributes:
         return False
-    if node.op_type == "Split" and len(node.inputs) == 1 and (node.opset < 18) != (opset < 18):
+    for formal, given in zip(schema.inputs, inputs, strict=False):
+        if given is not None and f"tensor({onnx_spelling(given.dtype)})" not in formal.types:
+            return False
+    words = [value for value in attributes.values() if isinstance(value, str)]
+    if any(word in _NEVER or opset < _LATER_VALUES.get(word, 0) for word in words):
         return False
-    mode = node.attributes.get("mode"), node.attributes.get("coordinate_transformation_mode")
-    if "tf_half_pixel_for_nn" in mode or (
-        opset < 19 and {"wrap", "half_pixel_symmetric"} & {*mode}
-    ):
-        return False
-    return node.attributes.keys() <= schema.attributes.keys()
+    match node.op_type:
+        case "Split":
+            return len(inputs) > 1 or (node.opset < 18) == (opset < 18)
+        case "Mod":
+            return bool(attributes.get("fmod")) or inputs[0].dtype not in FLOATS
+        case "AveragePool":  # Opsets and runtimes disagree on these windows.
+            return not attributes.get("ceil_mode") and "dilations" not in attributes
+        case "MaxPool":
+            return not attributes.get("ceil_mode")
+    return not attributes.get("layout")
 
 
 def print_node(write: Writer, node: Node, inputs: Any, results: Any) -> list[str] | None:
-    """A `Narrow` holds a value of the trace here."""
+    """A `Narrow` holds a value of the trace here. The names are those of the first results."""
+    results = results[: len(node.outputs)]
     narrow = [each for each in (*inputs, *results) if isinstance(each, Narrow)]
-    if not _fits(node, write.opset) or any(each.dtype not in TENSOR_DTYPES for each in narrow):
+    if any(each.dtype not in TENSOR_DTYPES for each in narrow):
+        return None
+    if any(isinstance(each, list) for each in inputs) or not _fits(node, inputs, write.opset):
         return None
     attributes = {key: value for key, value in node.attributes.items() if value != []}
     names = write.many(len(results), node.op_type, *(_name(write, x) for x in inputs), **attributes)

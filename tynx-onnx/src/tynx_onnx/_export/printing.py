@@ -54,13 +54,12 @@ def _print_call(write: Writer, call: Composite) -> None:
     write.begin(operands)
     names: str | Sequence[str] | None = None
     if call.name == "node":
-        names = imported.print_node(write, *call.args, call.results)
+        names = imported.print_node(write, call.args[0], call.args[1], call.results)
     elif call.name in functions.PRINTERS:
         names = functions.print_function(write, call)
     if names is not None:
-        for result, name in zip(
-            call.results, [names] if isinstance(names, str) else names, strict=True
-        ):
+        listed = [names] if isinstance(names, str) else names
+        for result, name in zip(call.results, listed, strict=False):
             for value in _values_in([result]):
                 write.names.setdefault(value, name)
 

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,13 +29,15 @@ Printer = Callable[..., str | Sequence[str] | None]
 None asks for the primitive's decomposition instead.
 """
 
+_Printer = TypeVar("_Printer", bound=Printer)
+
 PRINTERS: dict[str, Printer] = {}
 
 _SIZE_OPERATORS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul"}
 
 
-def prints(*names: str) -> Callable[[Printer], Printer]:
-    def register(printer: Printer) -> Printer:
+def prints(*names: str) -> Callable[[_Printer], _Printer]:
+    def register(printer: _Printer) -> _Printer:
         PRINTERS.update(dict.fromkeys(names, printer))
         return printer
 
