@@ -1,8 +1,10 @@
 """Signatures, arguments, results, gradients and failures of compiled functions."""
 
+import copy
 import dataclasses
 import json
 import os
+import pickle
 import signal
 import threading
 import weakref
@@ -351,3 +353,19 @@ def test_rebinding_a_closure_variable_is_seen():
     w = w + 1
     assert [f(tynx.ones(1)).item() for _ in range(2)] == [2, 2]
     assert f.replay_count == 1
+
+
+def test_a_compiled_module_is_the_module_under_another_call():
+    layer = nn.Linear(2, 2)
+    outer = nn.Sequential(whole(layer))
+    assert list(outer.state_dict()) == ["0.weight", "0.bias"]
+    outer.eval()
+    assert not layer.training
+
+    x = tynx.ones(2)
+    copies = [copy.deepcopy(outer), pickle.loads(pickle.dumps(outer))]
+    before = outer(x).tolist()
+    outer[0].bias = nn.Parameter(tynx.full((2,), 100.0))
+    assert outer(x).tolist() == pytest.approx(layer(x).tolist()) != before
+    for twin in copies:
+        assert twin(x).tolist() == before and twin[0].graph_count == 1

@@ -4,7 +4,7 @@ import math as _math
 from typing import TYPE_CHECKING, Any
 
 from tynx import _methods, autograd  # noqa: F401  (_methods completes Tensor)
-from tynx._capture.function import compile
+from tynx._compile import compile
 from tynx._devices import Device as device
 from tynx._devices import (
     available_backends,

@@ -1,4 +1,4 @@
-"""`tynx.compile`: the cache from a call's signature to its graph."""
+"""A compiled function: the cache from a call's signature to its graph."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import threading
 import types
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, Generic, TypeVar
 
 from tynx._capture import trees
 from tynx._capture.capture import Traced, trace_call
@@ -60,6 +60,7 @@ class CompiledFunction(Generic[_Result]):
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._fullgraph, self._verify = function, fullgraph, verify
+        self._static_names = static_argnames
         self._static = _StaticArguments(function, static_argnames) if static_argnames else None
         self._lock = threading.Lock()
         self._replays: dict[Any, list[Replay]] = {}
@@ -83,11 +84,9 @@ class CompiledFunction(Generic[_Result]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __getattr__(self, name: str) -> Any:
-        # So that `model = tynx.compile(model)` still has `parameters()` and `eval()`.
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._function, name)
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy traces for itself: these graphs read the original's tensors.
+        return type(self), (self._function, self._fullgraph, self._static_names, self._verify)
 
     def __call__(self, *args: Any, **kwargs: Any) -> _Result:
         if current.trace is not None:
@@ -203,47 +202,3 @@ class _StaticArguments:
         args = [self._branch(self._positions.get(i), x, tensors) for i, x in enumerate(call[0])]
         kwargs = [self._branch(name, value, tensors) for name, value in call[1].items()]
         return tuple, None, ((tuple, None, tuple(args)), (dict, tuple(call[1]), tuple(kwargs)))
-
-
-@overload
-def compile(
-    function: Callable[..., _Result],
-    /,
-    *,
-    fullgraph: bool = False,
-    static_argnames: Sequence[str] = (),
-    verify: bool = False,
-) -> CompiledFunction[_Result]: ...
-
-
-@overload
-def compile(
-    *, fullgraph: bool = False, static_argnames: Sequence[str] = (), verify: bool = False
-) -> Callable[[Callable[..., _Result]], CompiledFunction[_Result]]: ...
-
-
-def compile(
-    function: Callable[..., Any] | None = None,
-    /,
-    *,
-    fullgraph: bool = False,
-    static_argnames: Sequence[str] = (),
-    verify: bool = False,
-) -> Any:
-    """Capture a function, forward, backward and optimizer alike, and replay it natively.
-
-    What cannot be captured makes the function run eagerly, with one warning, or raises a
-    `CaptureError` under `fullgraph`. Arguments that are not tensors select a graph by their value;
-    those in `static_argnames` are not searched for tensors. Python values in closures, globals and
-    attributes are frozen when the function is traced: `verify` traces every call again, and raises
-    where the graph would differ.
-    """
-
-    def decorate(target: Callable[..., Any]) -> CompiledFunction[Any]:
-        if not callable(target):
-            raise TypeError(
-                f"compile: expected a function or a module, got {type(target).__name__}"
-            )
-        return CompiledFunction(target, fullgraph, static_argnames, verify)
-
-    return decorate if function is None else decorate(function)
