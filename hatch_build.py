@@ -21,9 +21,10 @@ class Siblings(MetadataHookInterface):
 
         extras = {
             "wgpu": [sibling("tynx-backend-wgpu")],
-            "onnx": [sibling("tynx-onnx")],
+            # Pillow reads the folders of images that `tynx finetune` takes.
+            "onnx": [sibling("tynx-onnx"), "pillow>=10.1"],
             "rl": [sibling("tynx-rl")],
-            "mpi": ["mpi4py>=4"],
+            "mpi": ["mpi4py>=4.1"],
         }
         metadata["dependencies"] = [sibling("tynx-core"), sibling("tynx-backend-flex")]
         everything = [requirement for extra in extras.values() for requirement in extra]
