@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from support.single_nodes import MICROSOFT, Node, f32, floats, i32, i64, integers
+from tynx_onnx._dtypes import numpy_dtype
 
 X = floats(2, 3, 16)
 ANGLES = floats(12, 8)
@@ -171,6 +172,18 @@ def quantised():
         "MatMulIntegerToFloat", a, matrix, f32(0.02), columns, zero, np.full(5, zero), floats(5)
     )
     yield node("DynamicQuantizeMatMul", floats(3, 6), matrix, f32(0.01), zero, floats(5))
+    yield node("QLinearWhere", a > b, *first, *second, *result)
+    projection = integers(0, 128, 6, 12, dtype=np.uint8), floats(12), f32(0.01), f32(0.003)
+    yield node("QAttention", a[0], *projection, i32([6, 4, 1, 6]), zero, np.uint8(64), num_heads=2)
+    table, rows = integers(0, 256, 5, 24, dtype=np.uint8), i64([[4, -1], [0, 9]])
+    for bits, blocks in ((4, 3), (8, 2)):
+        lookup = partial(
+            node, "GatherBlockQuantized", table, rows, floats(5, blocks), bits=bits, block_size=16
+        )
+        yield lookup()
+        yield lookup(table[:, :2])
+    nibbles = (table % 16).astype(numpy_dtype("int4"))
+    yield node("GatherBlockQuantized", nibbles, rows, floats(5, 2), nibbles[:, :2], block_size=16)
     yield node("QuantizeLinear", X, f32(0.001), np.int16(3))
     yield node("DequantizeLinear", *first)
 
@@ -186,6 +199,14 @@ def test_matches_onnx_runtime(node):
 @pytest.mark.parametrize("node", FLOATING, ids=str)
 def test_gradients(node):
     node.assert_gradients()
+
+
+def test_quantised_lstm_is_as_close_as_onnx_runtimes_rounding_of_activations_allows():
+    w, r = (integers(-60, 60, 2, size, 12, dtype=np.int8) for size in (16, 3))
+    scales = f32([0.004, 0.007]), np.zeros(2, np.int8)
+    inputs = X, w, r, floats(2, 24), None, None, None, None, *scales, *scales
+    lstm = node("DynamicQuantizeLSTM", *inputs, hidden_size=3, direction="bidirectional", outputs=3)
+    lstm.assert_gives(lstm.in_onnx_runtime(), tolerance=0.01)
 
 
 def test_sequences_of_different_lengths_share_one_cache():

@@ -29,6 +29,12 @@ def test_transforms_of_any_length(length):
     Node("DFT", 20, half, i64(length), onesided=1, inverse=1).assert_gives([x[..., :1]])
 
 
+@pytest.mark.parametrize("fed", [None, 1])
+def test_a_zero_remainder_has_the_sign_of_the_divisor(fed):
+    (rest,) = Node("Mod", 28, f32([0, -0.0, 4, -4] * 2), f32([2] * 4 + [-2] * 4)).run(fed)
+    assert np.signbit(rest).tolist() == [False] * 4 + [True] * 4
+
+
 MANY = np.zeros(20_000, np.float32)
 
 

@@ -17,7 +17,14 @@ _INTEGERS = _SIGNED | {f"u{name}" for name in _SIGNED}
 _NARROW = ("float8", "float6", "float4", "int4", "uint4", "int2", "uint2")
 _STRAIGHT_THROUGH = ("QuantizeLinear",)
 # ONNX Runtime's operators have no schema in the onnx package.
-_INTEGER_PREFIXES = ("QLinear", "QGemm", "MatMulInteger", "DequantizeLinear")
+_INTEGER_PREFIXES = (
+    "QLinear",
+    "QGemm",
+    "QAttention",
+    "GatherBlock",
+    "MatMulInteger",
+    "DequantizeLinear",
+)
 
 
 def _elements(parameter):

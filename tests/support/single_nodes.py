@@ -75,7 +75,9 @@ class Node:
         return tynx.Session(model).run(None, feed)
 
     def in_onnx_runtime(self):
-        return run_in_onnx_runtime(*self.model())
+        # It cannot be fed the types that NumPy lacks.
+        narrow = any(x is not None and x.dtype.kind == "V" for x in self.inputs)
+        return run_in_onnx_runtime(*self.model(0 if narrow else None))
 
     def assert_gives(self, expected, tolerance=2e-5):
         """Both with every input fed, and with constants after a first input of dynamic sizes."""

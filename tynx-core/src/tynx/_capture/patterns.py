@@ -180,8 +180,9 @@ def _attention(match: _Match, last: Value) -> _Fused:
     weights, v = match.inside(last, matmul.matmul).inputs
     guard = None
     if weights.op is not None and weights.op.primitive is each.where:
-        guard, zero, weights = match.inside(weights, each.where).inputs
-        _require(number_in(zero) == 0 and len(zero.shape) <= 4)
+        guarded = weights
+        guard, zero, weights = match.inside(guarded, each.where).inputs
+        _require(number_in(zero) == 0 and same(guarded.shape, weights.shape))
     softmax = match.inside(weights, activation.softmax)
     _require(len(weights.shape) == 4 and softmax.settings["axis"] == 3)
     scores, masks = softmax.inputs[0], []
@@ -211,7 +212,7 @@ def _attention(match: _Match, last: Value) -> _Fused:
 
 def _blind_queries(match: _Match, guard: Value, weights: Value, mask: Value) -> Value:
     """The rows that `guard` picks, if it is one flag a row or `weights != weights`."""
-    if len(guard.shape) <= 4 and same(guard.shape[-1:], (1,)):
+    if same(guard.shape[-1:], (1,)):
         return guard
     (ordinary,) = match.inside(guard, each.bitwise_not).inputs
     _require(all(x is weights for x in match.inside(ordinary, each.eq).inputs))

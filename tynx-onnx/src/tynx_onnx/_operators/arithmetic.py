@@ -9,7 +9,7 @@ from typing import Literal
 from tynx import Tensor
 from tynx._ops import arithmetic
 from tynx._primitives import elementwise as each
-from tynx_onnx._operators.common import as_float, expect_broadcast, reshaped, widest_float
+from tynx_onnx._operators.common import as_float, expect_broadcast, operand, reshaped, widest_float
 from tynx_onnx._registry import lowers
 
 _Binary = Callable[[Tensor, Tensor], Tensor]
@@ -89,7 +89,8 @@ def mod(a: Tensor, b: Tensor, *, fmod: Literal[0, 1] = 0) -> Tensor:
     rest = each.where((rest != 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
     if a.dtype.is_floating_point:
         # A zero takes the divisor's sign. Its gradient stays that of `rest`.
-        rest = each.where(rest == 0, each.where(b < 0, -(0 - rest), rest + 0), rest)
+        zero = each.keep_where(b < 0, operand(-0.0, b)) - (rest.detach() - rest)
+        rest = each.where(rest == 0, zero, rest)
     return rest
 
 

@@ -35,6 +35,7 @@ from tynx_onnx._operators.common import (
     reshaped,
 )
 from tynx_onnx._operators.microsoft import biased
+from tynx_onnx._operators.microsoft_quantization import integer_product_to_float
 from tynx_onnx._operators.normalization import rms_norm
 from tynx_onnx._operators.padding import pad
 from tynx_onnx._operators.shapes import pieces
@@ -100,18 +101,56 @@ def packed_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Tensor, Tensor | None]:
-    expect_rank("an input", x, 3)
-    expect_rank("weights", weights, 2)
-    sizes = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
+    projected = biased(x @ weights, bias)
+    settings = num_heads, qkv_hidden_sizes, scale, unidirectional, mask_filter_value
+    return _self_attention(projected, mask, past, attention_bias, *settings)
+
+
+@lowers("QAttention", domain=MICROSOFT)
+def quantized_attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    mask: Tensor | None = None,
+    x_zero: Tensor | None = None,
+    weight_zero: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    num_heads: int,
+    do_rotary: Literal[0] = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: Literal[0] = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> tuple[Tensor, Tensor | None]:
+    projected = integer_product_to_float(
+        x, weights, x_scale, weight_scale, x_zero, weight_zero, bias
+    )
+    settings = num_heads, None, scale, unidirectional, mask_filter_value
+    return _self_attention(projected, mask, past, None, *settings)
+
+
+def _self_attention(
+    projected: Tensor,
+    mask: Tensor | None,
+    past: Tensor | None,
+    bias: Tensor | None,
+    heads: int,
+    sizes: list[int] | None,
+    scale: float,
+    causal: int,
+    fill: float,
+) -> tuple[Tensor, Tensor | None]:
+    expect_rank("an input", projected, 3)
+    sizes = sizes or [projected.shape[2] // 3] * 3
     expect_length("qkv_hidden_sizes", sizes, 3)
-    q, k, v = (split_heads(part, num_heads) for part in pieces(biased(x @ weights, bias), sizes, 2))
+    q, k, v = (split_heads(part, heads) for part in pieces(projected, sizes, 2))
     if past is not None:
         expect_rank("past", past, 5)
         k, v = concat(past[0], k, axis=2), concat(past[1], v, axis=2)
-    keys = k.shape[2]
-    total = _bias(
-        q, keys, keys - q.shape[2], mask, attention_bias, unidirectional, mask_filter_value
-    )
+    total = _bias(q, k.shape[2], k.shape[2] - q.shape[2], mask, bias, causal, fill)
     present = tynx.stack([k, v]) if k.shape[3] == v.shape[3] else None
     return merge_heads(attend(q, k, v, total, _scale(scale, q))), present
 

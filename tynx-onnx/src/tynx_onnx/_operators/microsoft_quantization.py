@@ -8,23 +8,27 @@ from typing import Any, Literal
 
 import tynx
 from tynx import Tensor
-from tynx._primitives.elementwise import add, mul
+from tynx._ops.subscripts import from_front
+from tynx._primitives.elementwise import add, keep_where, mul, where
 from tynx._primitives.indexing import take
 from tynx._primitives.matmul import transposed
 from tynx._primitives.movement import slice_axis
 from tynx._primitives.sources import zeros_as
-from tynx_onnx._operators import activations, pooling, shapes
-from tynx_onnx._operators.common import MICROSOFT, axis_of, moved, reshaped
+from tynx_onnx._operators import activations, pooling, recurrent, shapes
+from tynx_onnx._operators.common import MICROSOFT, along, axis_of, expect_length, moved, reshaped
 from tynx_onnx._operators.microsoft import biased
+from tynx_onnx._operators.narrow import stored
 from tynx_onnx._operators.packed import fields
 from tynx_onnx._operators.quantization import (
     dequantize,
     dynamic_quantize,
     integer_product,
+    per_element,
     product_scale,
     requantized,
 )
 from tynx_onnx._registry import lowers
+from tynx_onnx._values import Narrow
 
 
 @lowers("MatMulNBits", domain=MICROSOFT, ignores=("accuracy_level",))
@@ -59,6 +63,64 @@ def mat_mul_n_bits(
         zeros, scales = (take(values, g_idx.long()[:K], axis=1) for values in (zeros, scales))
         weight = (codes[:, :K] - zeros) * scales
     return biased(a @ transposed(weight), bias)
+
+
+@lowers("GatherBlockQuantized", domain=MICROSOFT)
+def gather_block_quantized(
+    data: Tensor | Narrow,
+    indices: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | Narrow | None = None,
+    *,
+    bits: Literal[2, 4, 8] = 4,
+    block_size: int = 128,
+    gather_axis: Literal[0] = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    axis, rows, packed = axis_of(quantize_axis, scales.ndim), data.shape[0], data.dtype == "uint8"
+    if axis == 0 or scales.shape[0] != rows:
+        raise NotImplementedError("expected blocks within each row, and a row of scales for each")
+    at = from_front(reshaped(indices, math.prod(indices.shape)), rows)
+    inside = (at >= 0) & (at < rows)
+
+    def picked(values: Tensor | Narrow) -> Tensor:
+        return take(stored(values), keep_where(inside, at), axis=0)
+
+    def codes(values: Tensor | Narrow) -> Tensor:
+        return (fields(picked(values), bits) if packed else picked(values)).to(scales.dtype)
+
+    y, factors = codes(data), picked(scales)
+    block_size = block_size or y.shape[axis]
+    if zero_points is not None:
+        zeros = slice_axis(codes(zero_points), y.ndim - 1, 0, factors.shape[-1])
+        y = y - per_element(zeros, y, axis, block_size)
+    elif packed:
+        y = y - (1 << (bits - 1))
+    y = keep_where(along(inside, 0, y.ndim), y * per_element(factors, y, axis, block_size))
+    return reshaped(y, *indices.shape, *y.shape[1:])
+
+
+@lowers("DynamicQuantizeLSTM", domain=MICROSOFT)
+def quantized_lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    initial_c: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    *quantisation: Tensor,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    """An LSTM on the dequantised weights. The activations stay floats."""
+    expect_length("the scales and zero points of W and R", quantisation, 4)
+    scales_and_zeros = [reshaped(v, v.shape[0], 1, math.prod(v.shape[1:])) for v in quantisation]
+    w, r = (
+        transposed((codes.to(x.dtype) - zero.to(x.dtype)) * scale)
+        for codes, scale, zero in ((w, *scales_and_zeros[:2]), (r, *scales_and_zeros[2:]))
+    )
+    return recurrent.lstm(x, w, r, b, sequence_lens, initial_h, initial_c, peepholes, **attributes)
 
 
 @lowers("MatMulIntegerToFloat", domain=MICROSOFT)
@@ -145,6 +207,13 @@ _between_quantisers("QLinearLeakyRelu", activations.leaky_relu)
 _between_quantisers("QLinearSoftmax", _softmax)
 _between_quantisers("QLinearAveragePool", _average_pool)
 _between_quantisers("QLinearGlobalAveragePool", _global_average_pool)
+
+
+@lowers("QLinearWhere", domain=MICROSOFT, gradient=False)
+def quantized_where(condition: Tensor, *inputs: Tensor) -> Tensor:
+    expect_length("the quantised inputs, scales and zero points", inputs, 8)
+    chosen = where(condition, dequantize(*inputs[:3]), dequantize(*inputs[3:6]))
+    return _quantized(chosen, inputs[6], inputs[7], inputs[0])
 
 
 @lowers("QLinearConcat", domain=MICROSOFT, gradient=False)

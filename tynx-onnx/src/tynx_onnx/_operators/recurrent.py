@@ -242,5 +242,6 @@ def _stacked(parts: list[Tensor], axis: int) -> Tensor:
     return parts[0] if len(parts) == 1 else concat(*parts, axis=axis)
 
 
-for _kind in _USUAL:
-    lowers(_kind, ignores=("output_sequence",))(_layer(_kind))
+lowers("RNN", ignores=("output_sequence",))(_layer("RNN"))
+lowers("GRU", ignores=("output_sequence",))(_layer("GRU"))
+lstm = lowers("LSTM", ignores=("output_sequence",))(_layer("LSTM"))

@@ -98,9 +98,8 @@ def tile_one_axis(x: Tensor, tiles: int, axis: int) -> Tensor:
 @lowers("Concat", since=4, moves=True)
 def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
     parts, axis = (first, *others), axis_of(axis, first.ndim)
-    # As in ONNX Runtime, the other sizes of a part with no elements need not match.
-    full = [part for part in parts if not any(same(size, 0) for size in part.shape)]
-    if full and all(p.ndim == first.ndim and p.dtype is first.dtype for p in parts):
+    # As in ONNX Runtime, the other sizes of a part that adds nothing need not match.
+    if all(part.ndim == first.ndim and part.dtype is first.dtype for part in parts):
         parts = tuple(part for part in parts if not same(part.shape[axis], 0)) or parts
     return parts[0] if len(parts) == 1 else movement.concat(*parts, axis=axis)
 
