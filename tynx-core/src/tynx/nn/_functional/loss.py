@@ -169,8 +169,12 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """`binary_cross_entropy(sigmoid(input), …)`, accurate in both tails."""
     _expect_one_shape("binary_cross_entropy_with_logits", input, target)
-    positive = target if pos_weight is None else target * pos_weight
-    losses = (target - 1) * logsigmoid(-input) - positive * logsigmoid(input)
+    if pos_weight is None:
+        negative = input < 0
+        excess = where(negative, input, -input).exp().log1p()
+        losses = excess + input * where(negative, -target, 1 - target)
+    else:
+        losses = (target - 1) * logsigmoid(-input) - target * pos_weight * logsigmoid(input)
     return _weighted(losses, weight, reduction)
 
 
