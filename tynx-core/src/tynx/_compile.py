@@ -14,12 +14,12 @@ _Module = TypeVar("_Module", bound=Module)
 
 
 @cache
-def _compiled_class(kind: type[Module]) -> Any:
+def _compiled_class(kind: Any) -> Any:
     def forwarded(name: str) -> property:
         return property(lambda self: getattr(self._compiled, name))
 
     members = {name: forwarded(name) for name in ("graph_count", "replay_count", "clear_cache")}
-    return type(kind)(  # type: ignore[misc]
+    return type(kind)(
         kind.__name__,
         (kind,),
         {
@@ -38,7 +38,7 @@ def compiled_module(compiled: CompiledFunction[Any]) -> Any:
     So it keeps its class and its `state_dict` keys, and trains inside another module.
     """
     original: Any = compiled._function
-    twin = object.__new__(_compiled_class(type(original)))
+    twin = object.__new__(_compiled_class(original.__class__))
     object.__setattr__(twin, "__dict__", vars(original))
     object.__setattr__(twin, "_compiled", compiled)
     return twin
@@ -52,6 +52,7 @@ def compile(  # type: ignore[overload-overlap]
     fullgraph: bool = False,
     static_argnames: Sequence[str] = (),
     verify: bool = False,
+    precision: str = "float32",
 ) -> _Module: ...
 
 
@@ -63,12 +64,17 @@ def compile(
     fullgraph: bool = False,
     static_argnames: Sequence[str] = (),
     verify: bool = False,
+    precision: str = "float32",
 ) -> CompiledFunction[_Result]: ...
 
 
 @overload
 def compile(
-    *, fullgraph: bool = False, static_argnames: Sequence[str] = (), verify: bool = False
+    *,
+    fullgraph: bool = False,
+    static_argnames: Sequence[str] = (),
+    verify: bool = False,
+    precision: str = "float32",
 ) -> Callable[[Callable[..., _Result]], CompiledFunction[_Result]]: ...
 
 
@@ -79,6 +85,7 @@ def compile(
     fullgraph: bool = False,
     static_argnames: Sequence[str] = (),
     verify: bool = False,
+    precision: str = "float32",
 ) -> Any:
     """Capture a function, forward, backward and optimizer alike, and replay it natively.
 
@@ -86,7 +93,8 @@ def compile(
     `CaptureError` under `fullgraph`. Arguments that are not tensors select a graph by their value;
     those in `static_argnames` are not searched for tensors. Python values in closures, globals and
     attributes are frozen when the function is traced: `verify` traces every call again, and raises
-    where the graph would differ.
+    where the graph would differ. `precision="float16"` multiplies on a GPU's matrix units, with
+    sums and weights still in float32.
     """
 
     def decorate(target: Callable[..., Any]) -> Any:
@@ -94,7 +102,7 @@ def compile(
             raise TypeError(
                 f"compile: expected a function or a module, got {type(target).__name__}"
             )
-        compiled = CompiledFunction(target, fullgraph, static_argnames, verify)
+        compiled = CompiledFunction(target, fullgraph, static_argnames, verify, precision)
         return compiled_module(compiled) if isinstance(target, Module) else compiled
 
     return decorate if function is None else decorate(function)

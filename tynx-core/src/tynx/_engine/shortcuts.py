@@ -60,7 +60,9 @@ def operator_shortcut(
     def method(a: Tensor, b: Any) -> Tensor:
         if (
             type(b) is Tensor
-            and a._node is b._node is a._view is b._view is current.trace is None
+            and a._node is b._node is None
+            and a._view is b._view is None
+            and current.trace is None
             and a.dtype is b.dtype
             and a.device is b.device
             and a.shape == b.shape
