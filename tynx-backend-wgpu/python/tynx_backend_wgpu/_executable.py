@@ -57,7 +57,7 @@ class Executable:
         self._constants = {i: buffer for i, buffer in graph.constants.items() if not buffer.words}
         self._storages = [buffer.storage for buffer in self._constants.values()]
         self._plans: dict[tuple[Layout, ...], Plan] = {}
-        self._half = getattr(graph, "precision", "") == "float16"
+        self._half = graph.precision == "float16"
         self._plans_at_once = self._half or len(graph.nodes) == 1
         self._runs = 0
         family.members += 1

@@ -139,6 +139,16 @@ def require_dtype(device: Device, dtype: DType) -> None:
         raise DTypeError(f"the backend {str(device)!r} has no {dtype}; it has {held}")
 
 
+def require_precision(device: Device, precision: str) -> None:
+    """Refuse a precision that the backend does not offer."""
+    offered = getattr(device._backend, "precisions", ("float32",))
+    if precision not in offered:
+        raise ValueError(
+            f"precision: the backend {str(device)!r} offers {' and '.join(offered)}, got "
+            f"{precision!r}; float16 needs a GPU with matrix units"
+        )
+
+
 def open_devices() -> list[Device]:
     """The devices that have been used."""
     return list(dict.fromkeys(_open.values()))

@@ -71,6 +71,8 @@ class Graph(NamedTuple):
     constants: Mapping[int, Buffer]
     stable: Collection[int]
     """The values among `inputs` that tend to be the same buffer in every run: worth prepacking."""
+    precision: str = "float32"
+    """With "float16", products and convolutions may round float32 operands to that dtype."""
 
 
 class Backend(Protocol):
@@ -80,6 +82,7 @@ class Backend(Protocol):
 
     - `compile`: see `CompilingBackend`. Without it, core replays a graph through `run`.
     - `describe() -> Mapping[str, str]`: facts for `tynx info`, such as adapters or instruction set.
+    - `precisions`: the values of `Graph.precision` that it offers. By default, only "float32".
     - `get_num_threads() -> int` and `set_num_threads(count)`.
     """
 

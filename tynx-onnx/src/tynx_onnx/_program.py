@@ -63,11 +63,12 @@ class Planner:
         weights: Weights,
         simplify: bool = True,
         dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
+        precision: str = "float32",
     ) -> None:
         self.weights = weights
         self._widens_halves = simplify and (weights.device == "flex" or bool(weights.computed))
         self.from_shapes = derived_from_shapes(graph, weights.static)
-        self.tracing = Tracing(weights, self.from_shapes, simplify, dynamic_axes or {})
+        self.tracing = Tracing(weights, self.from_shapes, simplify, dynamic_axes or {}, precision)
 
     def program(self, graph: Graph) -> Program:
         return Program(graph, self)
@@ -81,7 +82,8 @@ class Planner:
             return OperatorStep(node, lowering, self._widens_halves)
         if _control_flow.handles(node):
             return _control_flow.OPERATORS[node.op_type](node, self.program)
-        return ExpansionStep(node, partial(plan, simplify=self.tracing.simplify))
+        simplify, precision = self.tracing.simplify, self.tracing.precision
+        return ExpansionStep(node, partial(plan, simplify=simplify, precision=precision))
 
 
 def plan(
@@ -89,5 +91,6 @@ def plan(
     weights: Weights,
     simplify: bool = True,
     dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
+    precision: str = "float32",
 ) -> Program:
-    return Planner(graph, weights, simplify, dynamic_axes).program(graph)
+    return Planner(graph, weights, simplify, dynamic_axes, precision).program(graph)

@@ -43,7 +43,9 @@ class Tracing:
         from_shapes: set[str],
         simplify: bool,
         dynamic_axes: Mapping[str, Mapping[int, str]],
+        precision: str = "float32",
     ) -> None:
+        self.precision = precision
         self.weights, self.from_shapes, self.simplify = weights, from_shapes, simplify
         self._varying: dict[tuple[str, bool], _Varying] = {
             (name, False): tuple(axes.items()) for name, axes in dynamic_axes.items()
@@ -214,7 +216,8 @@ class Segment:
 
         if len(self._cases) >= _MAX_CASES:
             self._cases = {}
-        self._cases[layout] = staged = Staged(function, dynamic, self._tracing.simplify)
+        staged = Staged(function, dynamic, self._tracing.simplify, self._tracing.precision)
+        self._cases[layout] = staged
         return staged
 
     def _trace(

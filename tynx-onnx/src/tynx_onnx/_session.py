@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tynx._devices import require_precision
 from tynx_onnx._file.read import Source
 from tynx_onnx._graph import Graph
 from tynx_onnx._imported import import_model
@@ -40,6 +41,7 @@ class Session:
     - `path_or_bytes`: a file, its contents, or an `onnx.ModelProto`.
     - `backend`: where it runs. `providers` chooses in ONNX Runtime's way instead: the first usable.
     - `simplify=False` runs the graph as it is written, without folding or fusing.
+    - `precision="float16"` multiplies on a GPU's matrix units, and still sums in float32.
     - `outputs`: tensors of the graph to return in place of the file's outputs.
     - `batch="dynamic"` lifts a batch size that the file fixes at 1.
     - `sess_options` and `provider_options` tune ONNX Runtime, and have no effect here.
@@ -54,13 +56,15 @@ class Session:
         *,
         backend: str | None = None,
         simplify: bool = True,
+        precision: str = "float32",
         outputs: str | Iterable[str] | None = None,
         batch: Literal["dynamic"] | None = None,
     ) -> None:
         if isinstance(sess_options, str):
             raise TypeError(f"pass the backend by name, as in backend={sess_options!r}")
         self._device = choose_device(backend, providers)
-        self._simplify = simplify
+        require_precision(self._device, precision)
+        self._simplify, self._precision = simplify, precision
         model = import_model(path_or_bytes, self._device, whole=False, outputs=outputs, batch=batch)
         self._graph, self._values, self._interface = model.graph, model.values, model.interface
         proto = model.proto
@@ -159,7 +163,7 @@ class Session:
                 graph = Graph(graph.nodes, [*graph.inputs, *overridden], graph.outputs)
             values = {name: self._values[name] for name in graph.captures}
             weights, axes = Weights(values, self._device), self._interface.dynamic_axes
-            self._programs[overridden] = plan(graph, weights, self._simplify, axes)
+            self._programs[overridden] = plan(graph, weights, self._simplify, axes, self._precision)
         return self._programs[overridden]
 
     def get_inputs(self) -> list[ValueInfo]:

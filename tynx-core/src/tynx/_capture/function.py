@@ -57,9 +57,11 @@ class CompiledFunction(Generic[_Result]):
         fullgraph: bool,
         static_argnames: Sequence[str],
         verify: bool,
+        precision: str,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._fullgraph, self._verify = function, fullgraph, verify
+        self._precision = precision
         self._static_names = static_argnames
         self._static = _StaticArguments(function, static_argnames) if static_argnames else None
         self._lock = threading.Lock()
@@ -86,7 +88,8 @@ class CompiledFunction(Generic[_Result]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy traces for itself: these graphs read the original's tensors.
-        return type(self), (self._function, self._fullgraph, self._static_names, self._verify)
+        options = (self._fullgraph, self._static_names, self._verify, self._precision)
+        return type(self), (self._function, *options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> _Result:
         if current.trace is not None:
@@ -128,7 +131,7 @@ class CompiledFunction(Generic[_Result]):
     ) -> Any:
         capture, result, problem = self._trace(call, tree, tensors, self._fullgraph)
         if capture is not None:
-            replay = Replay(Plan(capture), {})
+            replay = Replay(Plan(capture), {}, self._precision)
             with self._lock:
                 remember(self._replays, signature, replay)
                 self._kept_a_tensor = None
@@ -166,7 +169,7 @@ class CompiledFunction(Generic[_Result]):
                 "A Python value that the function reads has changed; pass it as an argument, or "
                 "hold it in a tensor"
             )
-        return Replay(Plan(again), {})(tensors, first=True)
+        return Replay(Plan(again), {}, self._precision)(tensors, first=True)
 
 
 class _StaticArguments:

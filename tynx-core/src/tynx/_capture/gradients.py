@@ -89,7 +89,10 @@ class Backward:
 class CompiledBackward:
     """A `Backward` at one set of sizes."""
 
-    def __init__(self, backward: Backward, sizes: Mapping[str, int], device: Device) -> None:
+    def __init__(
+        self, backward: Backward, sizes: Mapping[str, int], device: Device, precision: str
+    ) -> None:
+        self._precision = precision
         self._backward, self._sizes, self._device = backward, sizes, device
         self._executables: dict[tuple[int, ...], tuple[Executable, list[int]]] = {}
 
@@ -98,7 +101,7 @@ class CompiledBackward:
         if present not in self._executables:
             program, reached = self._backward.program(present)
             self._executables[present] = (
-                compile_program(program, self._sizes, self._device),
+                compile_program(program, self._sizes, self._device, (), self._precision),
                 reached,
             )
         executable, reached = self._executables[present]

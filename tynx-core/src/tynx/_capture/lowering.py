@@ -10,7 +10,7 @@ from tynx._capture.builder import constant_buffer, settings_key
 from tynx._capture.evaluation import name_the_source, specialised
 from tynx._capture.program import Program, Value
 from tynx._capture.trace import Trace
-from tynx._devices import Device
+from tynx._devices import Device, require_precision
 from tynx._dim import substitute
 from tynx._dtypes import as_dtype
 from tynx._engine.primitive import PRIMITIVES, Primitive
@@ -143,10 +143,15 @@ class _Interpreter:
 
 
 def compile_program(
-    program: Program, sizes: Mapping[str, int], device: Device, stable: Collection[Value] = ()
+    program: Program,
+    sizes: Mapping[str, int],
+    device: Device,
+    stable: Collection[Value] = (),
+    precision: str = "float32",
 ) -> Executable:
     """Compile a program for one set of sizes."""
-    graph = lower(program, sizes, device, stable)
+    require_precision(device, precision)
+    graph = lower(program, sizes, device, stable)._replace(precision=precision)
     native = getattr(device._backend, "compile", None)
     executable: Executable = native(graph) if native else _Interpreter(graph, device)
     return executable

@@ -76,12 +76,14 @@ class Plan:
 class Replay:
     """A plan compiled for one set of sizes."""
 
-    def __init__(self, plan: Plan, sizes: Mapping[str, int]) -> None:
+    def __init__(self, plan: Plan, sizes: Mapping[str, int], precision: str = "float32") -> None:
         self.plan, self.capture, self._sizes = plan, plan.capture, sizes
         capture, device = plan.capture, plan.capture.device
-        self._main = compile_program(plan.main, sizes, device, plan.stable)
+        self._main = compile_program(plan.main, sizes, device, plan.stable, precision)
         self._update = plan.update and compile_program(plan.update, sizes, device)
-        self._backward = capture.backward and CompiledBackward(capture.backward, sizes, device)
+        self._backward = capture.backward and CompiledBackward(
+            capture.backward, sizes, device, precision
+        )
 
         def described(value: Any) -> Any:
             if not isinstance(value, Value):

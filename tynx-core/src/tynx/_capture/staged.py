@@ -32,9 +32,14 @@ class Staged:
     """
 
     def __init__(
-        self, function: Callable[..., Any], dynamic: DynamicAxes = (), simplify: bool = True
+        self,
+        function: Callable[..., Any],
+        dynamic: DynamicAxes = (),
+        simplify: bool = True,
+        precision: str = "float32",
     ) -> None:
         self._function, self._dynamic, self._simplify = function, dynamic, simplify
+        self._precision = precision
         self._lock = threading.RLock()
         self._captures: dict[Any, list[Capture]] = {}
         self._plans: dict[Capture, Plan] = {}
@@ -63,7 +68,7 @@ class Staged:
                 cached = {each for group in self._captures.values() for each in group}
                 self._plans = {each: plan for each, plan in self._plans.items() if each in cached}
                 self._plans[capture] = Plan(capture)
-            replay = Replay(self._plans[capture], sizes)
+            replay = Replay(self._plans[capture], sizes, self._precision)
             remember(self._replays, signature, replay)
         return replay
 
