@@ -4,7 +4,7 @@ import pytest
 
 import tynx
 from support.conversion_cases import CASES
-from support.small_models import assert_same, mlp, model, node, normal, ort_run
+from support.small_models import assert_same, graph, mlp, model, node, normal, ort_run
 
 
 def assert_keeps_its_meaning(proto, feed, target):
@@ -68,6 +68,15 @@ def test_the_softmax_family_keeps_its_meaning_or_is_refused(op_type, source, tar
     else:
         with pytest.raises(tynx.onnx.ConversionError, match="node 'it'"):
             tynx.onnx.preprocess(proto, target)
+
+
+def test_an_old_scan_is_refused_since_it_would_lose_its_batch_axis():
+    steps = [node("Add", "total item", "next")]
+    body = graph(steps, {"total": [2], "item": [2]}, {"next": [2]})
+    scan = node("Scan", ["", "start", "x"], "y", name="it", body=body, num_scan_inputs=1)
+    proto = model([scan], {"start": [1, 2], "x": [1, 3, 2]}, {"y": [1, 2]}, opset=8)
+    with pytest.raises(tynx.onnx.ConversionError, match="node 'it'"):
+        tynx.onnx.preprocess(proto, 9)
 
 
 def test_nodes_are_sorted_and_what_nothing_needs_is_dropped():

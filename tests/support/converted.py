@@ -159,7 +159,9 @@ def _under_vmap(model, arrays):
     pairs = [to_tensor("torch", np.stack([array, array])) for array in arrays]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
-        return [rows[1, ...] for rows in to_arrays(torch.vmap(model)(*pairs))]
+        return [
+            rows[1, ...] for rows in to_arrays(torch.vmap(model, randomness="different")(*pairs))
+        ]
 
 
 def model_inputs(session, batch):

@@ -38,6 +38,15 @@ def test_gradients_equal_those_of_the_imported_model(tmp_path):
     assert_same([got[name] for name in expected], list(expected.values()), 1e-3, 1e-3)
 
 
+def test_log_softmax_keeps_tiny_results_and_has_pytorchs_gradient(tmp_path):
+    ours = converted("torch", model([node("LogSoftmax", "x", "y")], {"x": [3, 3]}, "y"), tmp_path)
+    x = torch.tensor([[0, -20, -25], [1, 1, 0], [3, -np.inf, 2]], requires_grad=True)
+    exact = torch.log_softmax(x.double(), -1).float()
+    torch.testing.assert_close(ours(x), exact, rtol=1e-5, atol=0)
+    direction = torch.from_numpy(normal(3, 3))
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, direction) for y in (ours(x), exact)))
+
+
 def test_both_weight_files_hold_the_state_dict(tmp_path):
     from safetensors.torch import load_file
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 from onnx import (
@@ -87,7 +88,8 @@ def _tidy(model: ModelProto) -> None:
     graph = model.graph
     if not model.opset_import:
         model.opset_import.add(version=1)
-    for entry in (*model.opset_import, *all_nodes(graph.node)):
+    in_a_domain: list[Any] = [*model.opset_import, *all_nodes(graph.node)]
+    for entry in in_a_domain:
         if entry.domain == "ai.onnx":
             entry.domain = ""
     graph.name = graph.name or "main"
@@ -143,6 +145,9 @@ def _converted(model: ModelProto, target: int) -> ModelProto:
         model = inliner.inline_local_functions(model)
     if min(source, target) < 13 <= max(source, target):
         _refuse_changed_meaning(model, source, target)
+    for node in all_nodes(model.graph.node):
+        if node.op_type == "Scan" and min(source, target) < 9 <= max(source, target):
+            raise ValueError(f"{_described(node)} has a batch axis only before opset 9")
     resized = {
         node.output[0]
         for node in all_nodes(model.graph.node)
@@ -197,5 +202,5 @@ def _keep_old_resampling(model: ModelProto, outputs: set[str]) -> None:
         if is_nearest and rounding == "ceil" and (factors > 1).any():
             raise ValueError(f"{_described(node)} has no newer equal")
         settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
-        retain(node.attribute, lambda attribute: attribute.name not in settings)  # noqa: B023
+        retain(node.attribute, lambda attribute: attribute.name == "mode")
         node.attribute.extend(helper.make_attribute(*setting) for setting in settings.items())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from tynx._capture.builder import settings_key
 from tynx._dim import is_dynamic, same
@@ -72,7 +73,9 @@ def output_padding(step: Step) -> Shape | None:
     """For a transposed convolution, what PyTorch's and Burn's call this, if they can express it."""
     x, weight = step.inputs[:2]
     keys = ("size", "strides", "pads_before", "dilations")
-    axes = list(zip(x.shape[2:], weight.shape[2:], *map(step.settings.get, keys), strict=True))
+    axes: list[Any] = list(
+        zip(x.shape[2:], weight.shape[2:], *(step.settings[k] for k in keys), strict=True)
+    )
     extras = tuple(
         size - ((length - 1) * stride - 2 * pad + dilation * (kernel - 1) + 1)
         for length, kernel, size, stride, pad, dilation in axes

@@ -77,6 +77,15 @@ def quantize(x: Tensor, zero_point: Tensor | float, low: float, high: float) -> 
     limited = rounded.clamp(low, high)
     return limited - LIB.where(limited == rounded, x.detach() - x, 0.0)
 ''',
+    "log_softmax": '''\
+def log_softmax(x: Tensor, dim: int) -> Tensor:
+    """As `F.log_softmax`, which rounds the results that are very close to 0 to 0."""
+    wide = x.to(LIB.promote_types(x.dtype, LIB.float32))
+    shifted = wide - wide.detach().amax(dim, keepdim=True)
+    top = shifted == 0
+    rest = LIB.where(top, shifted.expm1(), shifted.exp()).sum(dim, keepdim=True)
+    return (shifted - LIB.log1p(rest + (top.sum(dim, keepdim=True) - 1))).to(x.dtype)
+''',
     "replaced": '''\
 def replaced(x: Tensor, update: Tensor, *region: slice) -> Tensor:
     """`x` after `x[region] = update`, without writing in place."""

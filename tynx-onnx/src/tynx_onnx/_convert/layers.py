@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tynx._capture.builder import settings_key
 from tynx._capture.program import Value
+from tynx_onnx._convert.forms import output_padding
 from tynx_onnx._convert.names import Names
 from tynx_onnx._convert.network import Network, Rewriter, becomes, rewrite
 from tynx_onnx._graph import Node
@@ -88,9 +89,10 @@ class Layers:
                 continue
             x, own = operands(step)
             settings = {name: value for name, value in step.settings.items() if name != "size"}
-            identity = step.name, tuple(own), settings_key(settings)
-            if step.name in ("batch_norm", "conv_input_grad"):  # The layer depends on these too.
-                identity += (len(x.shape), step.name == "conv_input_grad" and id(step))  # type: ignore[assignment]
+            # The input's rank picks a batch norm's class, and its size a deconvolution's padding.
+            variant = len(x.shape) if step.name == "batch_norm" else None
+            extra = output_padding(step) if step.name == "conv_input_grad" else None
+            identity = step.name, tuple(own), settings_key(settings), variant, extra
             if identity not in known and len(set(own) - self.paths.keys()) == len(own):
                 layer = Layer(self._layer_name(step), step, dict(zip(keys, own, strict=False)))
                 known[identity] = layer
@@ -105,7 +107,12 @@ class Layers:
         if value not in self.paths:
             entry = self._network.stored[value]
             kind = "weight" if entry.trains else "constant"
-            name = self._names.claim("" if is_generated(entry.name) else entry.name, kind)
+            wanted = entry.name
+            if not wanted or is_generated(wanted):
+                labels = (step.label for step in self._network.steps if value in step.inputs)
+                scope = _scope(self._network.nodes.get(next(labels, "")))
+                wanted = scope and f"{scope}_{kind}"
+            name = self._names.claim(wanted, kind)
             self.loose[value] = self.paths[value] = name
         return self.paths[value]
 
@@ -125,8 +132,15 @@ def _shared_name(names: Sequence[str], node: Node | None) -> str:
             return match[1]
     if names and names[0] not in ("weight", "W", "w"):
         return names[0]
+    return _scope(node)
+
+
+def _scope(node: Node | None) -> str:
+    """A node's name, without what an exporter has made up."""
     if node is None:
         return ""
+    if node.name.startswith("/"):
+        return node.name.rpartition("/")[0]
     scope = re.sub(rf"^node_.*|(^|[/_]){re.escape(node.op_type)}(_?\d+)?$", "", node.name)
     return "" if is_generated(scope) else scope
 

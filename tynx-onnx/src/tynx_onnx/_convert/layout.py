@@ -7,8 +7,7 @@ import re
 
 WIDTH = 88
 _INDENT = "    "
-_OPERATORS = (("==", "!=", "<", "<=", ">", ">="), ("|",), ("^",), ("&",), ("<<", ">>"))
-_OPERATORS += (("+", "-"), ("*", "/", "//", "@"), ("**",))  # type: ignore[assignment]
+_LOOSEST_FIRST = ("== != < <= > >=", "|", "^", "&", "<< >>", "+ -", "* / // @")
 
 
 def wrapped(line: str, depth: int) -> list[str]:
@@ -103,7 +102,7 @@ def _items(text: str) -> list[str]:
 
 def _at_operators(text: str) -> list[str]:
     """The text cut before each of its loosest operators."""
-    for group in _OPERATORS:
-        if cuts := _cuts(text, " (" + "|".join(map(re.escape, group)) + ") "):
+    for group in _LOOSEST_FIRST:
+        if cuts := _cuts(text, " (" + "|".join(map(re.escape, group.split())) + ") "):
             return [piece.strip() for piece in _pieces(text, cuts)]
     return [text]

@@ -33,8 +33,10 @@ from tynx_onnx._convert.python_steps import (
 from tynx_onnx._traced import Step
 
 _KEYWORDS = (*keyword.kwlist, "self")
-_GLOBALS = ("F", "Model", "Tensor", "ValueError", "device", "float", "max", "min", "nn", "slice")
-_GLOBALS += ("torch", "tynx", *helpers.PYTHON)  # type: ignore[assignment]
+_GLOBALS = (
+    *("F", "Model", "Tensor", "ValueError", "device", "float", "max", "min", "nn", "slice"),
+    *("torch", "tynx", *helpers.PYTHON),
+)
 _ONLY_IN_TORCH_MODULES = (
     *("T_destination", "bfloat16", "call_super_init", "compile", "cpu", "cuda", "dump_patches"),
     *("get_extra_state", "ipu", "mtia", "set_extra_state", "set_submodule", "share_memory"),
@@ -245,12 +247,16 @@ def _checks(body: PythonBody) -> list[str]:
     return lines
 
 
+def _mentions(code: str) -> set[str]:
+    return identifiers(re.sub('""".*?"""|".*?"', "", code, flags=re.DOTALL))
+
+
 def _source(body: PythonBody, forward: list[str], state: dict[str, NDArray[Any]]) -> str:
     lib = body.lib
     model = "\n".join(["class Model(nn.Module):", *_constructor(body), *forward, ""])
-    words = identifiers(re.sub('""".*?"""|".*?"', "", model, flags=re.DOTALL))
+    words = _mentions(model)
     called = [text.replace("LIB", lib) for name, text in helpers.PYTHON.items() if name in words]
-    words |= identifiers("".join(called))
+    words |= _mentions("".join(called))
     imports = ["import json"] * (lib == "torch") + ["from pathlib import Path", "", f"import {lib}"]
     imports += [f"import {lib}.nn.functional as F"] * ("F" in words)
     imports.append(f"from {lib} import Tensor, nn")

@@ -74,7 +74,7 @@ def window_options(step: Step) -> dict[str, str | None]:
     return {
         "stride": per_axis(settings["strides"], 1),
         "padding": per_axis(settings["pads_before"], 0),
-        "output_padding": extra and per_axis(extra, 0),  # type: ignore[dict-item]
+        "output_padding": per_axis(extra, 0) if extra else None,
         "dilation": per_axis(settings["dilations"], 1),
         "groups": per_axis((settings["groups"],), 1),
     }
@@ -378,7 +378,8 @@ class PythonBody(Body):
         return self._method(x, "argsort", dim=_axis(axis, x), descending=order, stable="True")
 
     def _write_softmax(self, step: Step, x: Value, axis: int) -> Code:
-        return call(f"F.{step.name}", self.operand(x), dim=_axis(axis, x))
+        is_own = (self.lib, step.name) == ("torch", "log_softmax") and not same(x.shape[axis], 0)
+        return call(f"{'' if is_own else 'F.'}{step.name}", self.operand(x), dim=_axis(axis, x))
 
     _write_log_softmax = _write_softmax
 

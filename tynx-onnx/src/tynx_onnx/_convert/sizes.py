@@ -45,7 +45,7 @@ def in_terms_of(size: int, known: Sequence[int]) -> tuple[list[int], int, int] |
     return None
 
 
-def unclamped(stop: int, size: int) -> int:
+def unclamped(stop: Any, size: int) -> Any:
     """The `n` of a slice's stop `min(n, size)`, since slicing stops at the end anyway."""
     if type(stop) is not Dim or not is_plain(size):
         return stop
@@ -86,7 +86,7 @@ def spelled(expression: str, names: Mapping[str, Code], rust: bool) -> Code:
             return Code(str(node.value))
         if isinstance(node, ast.Call):
             first, second = (total(argument).text for argument in node.args)
-            return Code(f"{'i64::' * rust}{node.func.id}({first}, {second})")  # type: ignore[attr-defined]
+            return Code(f"{'i64::' * rust}{ast.unparse(node.func)}({first}, {second})")
         if isinstance(node.op, ast.FloorDiv):
             left, right = total(node.left), total(node.right)
             if rust and right.text.startswith("-"):

@@ -129,7 +129,7 @@ def _shape_of(info: ValueInfo, given: Sequence[int | str] | None, imported: Impo
             )
         # Some exporters write "?" for every size that they don't know.
         return [
-            f"{info.name}[{axis}]" if size in (None, "?") else size  # type: ignore[misc]
+            f"{info.name}[{axis}]" if size in (None, "?") else size
             for axis, size in enumerate(info.shape)
         ]
     valid = not isinstance(given, str) and all(
