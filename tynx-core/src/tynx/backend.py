@@ -123,7 +123,8 @@ class Executable(Protocol):
     """A compiled graph. Several threads may run it at once.
 
     It may also have `profile(inputs)`, which runs the graph once and returns a tuple laid out as
-    `StepTiming` for each step.
+    `StepTiming` for each step. And it may have `bind(last_inputs)`, whose result's `run(arrays)`
+    takes the other inputs as arrays, checks their shape, dtype and layout, and returns new arrays.
     """
 
     def run(self, inputs: Sequence[Buffer], donated: Sequence[int], /) -> Sequence[Buffer]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tynx._capture import trees
@@ -107,6 +107,21 @@ class Replay:
             # The traced call has had its host effects, which must not reach its own step.
             table.append(source.traced if first else source.buffer())
         table += results if sources is None else derived.update(versions, sources)
+
+    def bound(self) -> Callable[[Sequence[Any]], list[Any]] | None:
+        """The backend's own function from arrays to arrays, on the slots as they are now.
+
+        None unless it has one, and the results are just the graph's outputs. The capture must have
+        no effects.
+        """
+        bind, first = getattr(self._main, "bind", None), len(self.plan.main.inputs)
+        places = [result[0] for result in self._results]
+        if bind is None or places != list(range(first, first + len(self.plan.main.outputs))):
+            return None
+        slots: list[Buffer] = []
+        self._snapshot(slots, (), False)
+        function: Callable[[Sequence[Any]], list[Any]] = bind(slots).run
+        return function
 
     def run_buffers(self, table: list[Buffer]) -> list[Buffer]:
         """From the arguments' buffers to the results', for a capture that has no effects."""
