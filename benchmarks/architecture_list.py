@@ -54,7 +54,7 @@ class Architecture:
         past = {f"past_{index}": normal(heads, length, width) for index in range(2 * layers)}
         return {"input_ids": ids[:, : length // 4].copy(), **past}
 
-    def module(self) -> Any:
+    def _module(self) -> Any:
         import torch
         import transformers
 
@@ -76,36 +76,35 @@ class Architecture:
                 model(**{name: torch.from_numpy(x) for name, x in self.feed(4, 8).items()})
         return model.eval()
 
+    def exported_module(self) -> Any:
+        """The model as a function of `arguments`, to a tuple of tensors."""
+        from benchmarks import torch_models
+
+        if self.kind == "decoding":
+            return torch_models.CachedDecoder(self._module()).eval()
+        return torch_models.MainOutput(self._module(), list(self.feed(1, 8))).eval()
+
+    def arguments(self, inputs: list[Any]) -> tuple[Any, ...]:
+        return (inputs[0], inputs[1:]) if self.kind == "decoding" else (inputs,)
+
     def export(self, target: Path) -> None:
         import torch
 
-        from benchmarks import torch_models
-
         feed = self.feed(2, 12)
-        inputs = [torch.from_numpy(array) for array in feed.values()]
         axes = {name: {0: "batch"} | _length_axis(name) for name in feed}
-        shapes: list[Any] = [dict.fromkeys(each, torch.export.Dim.AUTO) for each in axes.values()]
-        module: torch.nn.Module
-        if self.kind == "decoding":
-            module = torch_models.CachedDecoder(self.module())
-            arguments, shapes = (inputs[0], inputs[1:]), [shapes[0], shapes[1:]]
-        else:
-            module = torch_models.MainOutput(self.module(), list(feed))
-            arguments, shapes = (inputs,), [shapes]
+        shapes = [dict.fromkeys(each, torch.export.Dim.AUTO) for each in axes.values()]
         dynamic: dict[str, Any] = (
-            {"dynamic_shapes": shapes} if self.dynamo else {"dynamic_axes": axes}
+            {"dynamic_shapes": self.arguments(shapes)} if self.dynamo else {"dynamic_axes": axes}
         )
         torch.onnx.export(
-            module.eval(),
-            arguments,
+            self.exported_module(),
+            self.arguments([torch.from_numpy(array) for array in feed.values()]),
             target,
             input_names=list(feed),
             dynamo=self.dynamo,
             verbose=False,
             **dynamic,
         )
-        count = sum(parameter.numel() for parameter in module.parameters())
-        target.with_name("parameters.txt").write_text(str(count))
 
 
 def _length_axis(name: str) -> dict[int, str]:

@@ -1,19 +1,19 @@
-"""Check real architectures against ONNX Runtime: results, gradients and, if asked, speed.
+"""Check real architectures: results against ONNX Runtime, gradients against PyTorch, and speed.
 
-Each is exported once into $TYNX_CACHE (about 5 GB in all). Results are compared at two sizes. The
-gradient is checked by saving the model a small step either way along it, and taking the difference
-of the losses that ONNX Runtime computes from those two files.
+Each is exported once into $TYNX_CACHE (about 5 GB in all). Results are compared at two sizes. Every
+parameter must get a gradient. Those that the exporter left as they were, and not folded with batch
+norm or the like, are compared with PyTorch's, and so are the gradients of float inputs.
 """
 
 from __future__ import annotations
 
 import argparse
+import hashlib
 import sys
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
-from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -34,46 +34,55 @@ def result_error(name: str) -> float:
     return float(np.max([list(each) for each in errors]))
 
 
-def _weights_for(output: Any) -> Any:
-    return np.cos(np.arange(np.prod(output.shape))).reshape(output.shape).astype(np.float32)
+def _backward(library: Any, outputs: Sequence[Any]) -> None:
+    weights = [np.cos(np.arange(y.numel())).reshape(y.shape).astype(np.float32) for y in outputs]
+    terms = [(y * library.from_numpy(w)).sum() for y, w in zip(outputs, weights, strict=True)]
+    library.stack(terms).sum().backward()
 
 
-def gradient_error(name: str) -> tuple[float, int]:
-    """The relative error of the slope along the gradient, and the number of parameters."""
+def _inputs(library: Any, feed: Feed) -> list[Any]:
+    return [library.from_numpy(x).requires_grad_(x.dtype.kind == "f") for x in feed.values()]
+
+
+def _gradients(tensors: Iterable[Any]) -> dict[bytes, Any]:
+    """Each gradient under a digest of its tensor's values, since exporters rename them."""
+    return {
+        hashlib.sha1(np.ascontiguousarray(x.detach().numpy())).digest(): x.grad.numpy().reshape(-1)
+        for x in tensors
+        if x.grad is not None
+    }
+
+
+def gradient_error(name: str) -> tuple[float, int, int]:
+    """The worst relative error of a gradient, and the parameter counts here and in PyTorch."""
+    import torch
+
     import tynx
 
-    model, feed = tynx.load(path(name), trainable="auto"), ARCHITECTURES[name].feed(1, 8)
+    entry = ARCHITECTURES[name]
+    model, feed = tynx.load(path(name), trainable="auto"), entry.feed(1, 8)
     model.require_trainable()
-    results = model(feed)
-    outputs = list(results.values()) if isinstance(results, dict) else [results]
-    tynx.stack([(y * tynx.from_numpy(_weights_for(y))).sum() for y in outputs]).sum().backward()
-    pairs = []
-    for parameter_name, parameter in model.named_parameters():
-        if parameter.grad is None:
-            raise AssertionError(f"{parameter_name} has no gradient")
-        pairs.append((parameter, parameter.grad))
+    inputs = _inputs(tynx, feed)
+    results = model(*inputs)
+    _backward(tynx, list(results.values()) if isinstance(results, dict) else [results])
+    if missing := [key for key, parameter in model.named_parameters() if parameter.grad is None]:
+        raise AssertionError(f"no gradient for {missing}")
+    ours = _gradients([*model.parameters(), *inputs])
 
-    scale = np.linalg.norm([np.linalg.norm(y.detach().numpy()) for y in outputs])
-    slope = sum(np.square(grad.numpy(), dtype=np.float64).sum() for _, grad in pairs)
-    starts = [parameter.detach().clone() for parameter, _ in pairs]
-    # A long step crosses the kinks of ReLUs and a short one drowns in rounding, so try in turn.
-    for change in scale * np.array([1e-2, 1e-3, 1e-4, 1e-5]):
-        losses = []
-        for step in (change / slope, -change / slope):
-            for (parameter, grad), start in zip(pairs, starts, strict=True):
-                parameter.data.copy_(start + grad * float(step))
-            losses.append(_loss_in_onnx_runtime(model, feed))
-        error = abs((losses[0] - losses[1]) / (2 * change) - 1)
-        if error <= _GRADIENT_TOLERANCE:
-            break
-    return float(error), sum(parameter.numel() for parameter, _ in pairs)
-
-
-def _loss_in_onnx_runtime(model: Any, feed: Feed) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        model.save(Path(folder, "model.onnx"), external_data=True)
-        outputs = session_class("onnxruntime")(Path(folder, "model.onnx")).run(None, feed)
-    return sum(float((y.astype(np.float64) * _weights_for(y)).sum()) for y in outputs)
+    twin, inputs = entry.exported_module(), _inputs(torch, feed)
+    _backward(torch, twin(*entry.arguments(inputs)))
+    transposed = [
+        SimpleNamespace(detach=weight.T.detach, grad=weight.grad.T)
+        for weight in twin.parameters()
+        if weight.ndim == 2 and weight.grad is not None
+    ]
+    theirs = _gradients([*twin.parameters(), *inputs, *transposed])
+    pairs = [(ours[key], theirs[key]) for key in ours.keys() & theirs.keys()]
+    # Some gradients, such as that of an attention key's bias, are only rounding noise.
+    floor = 1e-4 * np.linalg.norm([np.linalg.norm(expected) for _, expected in pairs])
+    error = np.max([np.linalg.norm(a - b) / (np.linalg.norm(b) + floor) for a, b in pairs])
+    ours_count, their_count = (sum(p.numel() for p in m.parameters()) for m in (model, twin))
+    return float(error), ours_count, their_count
 
 
 def _run(name: str, runtime: str) -> Callable[[], Any]:
@@ -103,15 +112,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         entry = ARCHITECTURES[name]
         cells = [name, entry.task, "pretrained" if entry.pretrained else "random", *[""] * 6]
         try:
-            error, slope_error = result_error(name), 0.0
+            error, grad_error = result_error(name), 0.0
             cells[3] = f"{error:.0e}"
             if not options.no_gradients:
-                slope_error, count = gradient_error(name)
-                in_pytorch = int(path(name).with_name("parameters.txt").read_text())
-                cells[4:7] = f"{slope_error:.0e}", f"{count:,}", f"{in_pytorch:,}"
+                grad_error, count, in_pytorch = gradient_error(name)
+                cells[4:7] = f"{grad_error:.0e}", f"{count:,}", f"{in_pytorch:,}"
             if options.time:
                 cells[7] = f"{time_ratio(name):.2f}"
-            if not (error <= _TOLERANCE and slope_error <= _GRADIENT_TOLERANCE):
+            if not (error <= _TOLERANCE and grad_error <= _GRADIENT_TOLERANCE):
                 cells[8] = "FAILED"
         except Exception as failure:  # One broken model must not hide the others.
             cells[8] = f"FAILED: {type(failure).__name__}: {' '.join(str(failure).split())[:300]}"

@@ -72,4 +72,26 @@ def make_shortcut(program: Program, feed: Mapping[str, Any], inputs: Sequence[Va
             results.append(result if result.flags.writeable else result.copy())
         return results
 
+    native = (
+        replay.bound()
+        if count == len(segment.needs) and positions == sorted(set(positions))
+        else None
+    )
+    return shortcut if native is None else _preferring(native, ordered, shortcut)
+
+
+def _preferring(
+    native: Callable[[Sequence[Any]], list[Any]], names: Sequence[str], otherwise: Shortcut
+) -> Shortcut:
+    """Hand the arrays to the backend as they are. It borrows them, and makes the checks itself."""
+    count, first = len(names), names[0] if names else ""
+
+    def shortcut(feed: Any) -> list[Any] | None:
+        try:
+            if len(feed) == count and current.observer is None:
+                return native([feed[first]] if count == 1 else [feed[name] for name in names])
+        except (BufferError, KeyError, TypeError, ValueError):
+            pass
+        return otherwise(feed)
+
     return shortcut
