@@ -9,7 +9,7 @@ import pytest
 
 import tynx
 from support.burn_crates import ROOT, cargo, pin_dependencies, run_crates, with_ranks_of
-from support.conversion_cases import CASES
+from support.conversion_cases import CASES, for_some_sizes
 from support.converted import assert_same
 from support.small_models import normal, ort_run
 
@@ -20,7 +20,9 @@ def policy():
     return str(EXAMPLE / "policy.onnx"), [{"input": normal(batch, 16)} for batch in (1, 5)]
 
 
-MODELS = {"policy": policy, **CASES}
+MODELS = {"policy": policy, "for_some_sizes": for_some_sizes, **CASES}
+
+pytestmark = pytest.mark.filterwarnings("ignore:the converted model refuses some sizes")
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import tynx
+from support.conversion_cases import for_some_sizes
 from support.converted import assert_same, converted, import_model, run
 from support.small_models import graph, ints, mlp, model, node, normal, ort_run
 from tynx._cli import main
@@ -94,6 +95,18 @@ def test_a_batch_that_is_dynamic_in_name_only_is_fixed(tmp_path):
     assert_same(run("tynx", ours, [x]), [x.reshape(1, 6)])
     with pytest.raises(ValueError, match="size 1 on axis 0"):
         run("tynx", ours, [normal(2, 2, 3)])
+
+
+def test_sizes_that_take_another_path_are_refused_when_they_come(tmp_path):
+    proto, feeds = for_some_sizes()
+    with pytest.warns(UserWarning, match="node '(pad|resize)'.* unless"):
+        ours = converted("tynx", proto, tmp_path)
+    for feed in feeds:
+        assert_same(run("tynx", ours, feed.values()), ort_run(proto, feed))
+    with pytest.raises(ValueError, match="expected height >= 2"):
+        run("tynx", ours, [normal(1, 1, 1, 4)])
+    with pytest.raises(ValueError, match=r"expected width - 2 \* \(width // 2\) == 0"):
+        run("tynx", ours, [normal(1, 1, 4, 5)])
 
 
 def test_an_input_without_a_rank_needs_a_shape(tmp_path):

@@ -149,6 +149,19 @@ def fused_by_onnx_runtime():
     return proto, feeds((1, 3, 8), (2, 5, 8))
 
 
+def for_some_sizes():
+    """Reflection needs two rows, and resizing to an even width is a repeat. Both are checked."""
+    nodes = [
+        node("Pad", "x pads", "padded", mode="reflect", name="pad"),
+        node("MaxPool", "padded", "half", kernel_shape=[1, 2], strides=[1, 2]),
+        node("Shape", "padded", "size"),
+        node("Resize", ["half", "", "", "size"], "y", name="resize"),
+    ]
+    weights = {"pads": ints(0, 0, 1, 0, 0, 0, 1, 0)}
+    proto = model(nodes, {"x": [1, 1, "height", "width"]}, "y", weights)
+    return proto, feeds((1, 1, 2, 2), (1, 1, 5, 6))
+
+
 def _verification_network(shape, first_nodes, weight_first=False):
     """As ACAS Xu's files: opset 8, IR version 3, and every weight listed as an input."""
     nodes, weights, value = list(first_nodes), {"mean": normal(*shape)}, "flat"

@@ -163,11 +163,13 @@ def trace(
     kwargs: Mapping[str, Any] | None = None,
     dynamic: Sequence[Mapping[int, str]] = (),
     composites: bool = False,
+    conditions: list[str] | None = None,
 ) -> Traced:
     """Trace `module(*args, **kwargs)` in the mode that it is in.
 
     `dynamic` names the axes that vary, for each tensor among the arguments in turn. The steps hold
-    at every size that the module accepts, or this raises a DynamicAxisError.
+    at every size that the module accepts, or this raises a DynamicAxisError. Given a list of
+    `conditions`, it adds to that instead the guards outside which the steps don't hold.
 
     `composites` also lists the calls of such functions, and the nodes of imported models. Those
     models are then traced as they are written, with batch norm apart from its convolution.
@@ -203,7 +205,7 @@ def trace(
     inputs = program.inputs[: len(examples)]
     parts = inputs, list(capture.results), capture.tree, weights, steps, symbols, examples
     traced = Traced(*parts, function, capture.device, capture.scope.guards, tracer.composites)
-    tracer.check_branches(capture, program, traced)
+    tracer.check_branches(capture, program, traced, conditions)
     return traced
 
 
@@ -333,7 +335,9 @@ class _Tracer:
                 )
         return None
 
-    def check_branches(self, capture: Capture, program: Program, traced: Traced) -> None:
+    def check_branches(
+        self, capture: Capture, program: Program, traced: Traced, conditions: list[str] | None
+    ) -> None:
         """Go to the other side of each guard. There the code must fail, or agree with `program`."""
         crossings = _crossings(capture, self.given)
         fingerprint = _fingerprint(capture)
@@ -348,7 +352,10 @@ class _Tracer:
             problem: str | None = "it takes another path"
             if sizes == self.given or max(map(math.prod, self.shapes(sizes))) < _MAX_PROBE_ELEMENTS:
                 problem = _disagreement(capture, program, traced, sizes)
-            if problem is not None:
+            if problem is not None and conditions is not None:
+                broken = _broken(capture, sizes)
+                conditions += [] if set(broken) & set(conditions) else broken[:1]
+            elif problem is not None:
                 raise DynamicAxisError(
                     f"one graph cannot serve every size: {self._culprit(capture, sizes)}, and at "
                     f"{traced.describe(sizes)} {problem}"

@@ -25,6 +25,7 @@ from tynx_onnx._convert.burnpack import dtype_variant, write_burnpack
 from tynx_onnx._convert.layers import Layer, Layers, orient_linear_weights
 from tynx_onnx._convert.names import Names
 from tynx_onnx._convert.network import Network, Stored, rewrite
+from tynx_onnx._convert.sizes import PRODUCT, UNARY, Code, comparison, spelled
 from tynx_onnx._traced import Step
 
 _KEYWORDS = """
@@ -238,11 +239,20 @@ def _members(body: BurnBody) -> list[tuple[str, str, str]]:
     return members
 
 
+def _conditions(body: BurnBody) -> list[str]:
+    lines, names = [], {key: Code(f"{name} as i64", PRODUCT) for key, name in body.symbols.items()}
+    for size, operator, number in map(comparison, body.network.conditions):
+        text = spelled(size, names, rust=True).at(UNARY)
+        text = f"({text} as f64)" if "." in number else text
+        lines.append(f"assert!({text} {operator} {number});")
+    return lines
+
+
 def _forward(body: BurnBody) -> list[str]:
     network = body.network
     result = ", ".join(map(body.operand, network.outputs))
     assignments, result = body.lay_out(result if len(network.outputs) == 1 else f"({result})")
-    lines = [*(f"let {name} = {text};" for name, text in assignments), result]
+    lines = [*_conditions(body), *(f"let {name} = {text};" for name, text in assignments), result]
     code, preamble, inputs = "\n".join(lines), [], list(network.inputs)
     for at in network.fixed:
         name, size = body.parameters[inputs[at.input]], inputs[at.input].shape[at.axis]

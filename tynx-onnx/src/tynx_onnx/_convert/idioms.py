@@ -298,13 +298,15 @@ def _unpacked(rewriter: Rewriter, step: Step) -> _Result:
 
 
 def _neutral(rewriter: Rewriter, step: Step) -> _Result:
-    """Arithmetic on integers and bools that changes nothing, or gives nothing."""
+    """Steps that change nothing, and products of integers with 0."""
     result = step.outputs[0]
-    if step.name not in ("add", "mul", "bitwise_and") or result.dtype.is_floating_point:
+    if step.name == "flip" and all(same(result.shape[axis], 1) for axis in step.settings["axes"]):
+        return step.inputs[0]
+    if step.name not in ("add", "mul", "bitwise_and"):
         return None
     for x, other in (step.inputs, step.inputs[::-1]):
         number = rewriter.number(other)
-        if step.name != "add" and _is(number, 0):
+        if step.name != "add" and _is(number, 0) and not result.dtype.is_floating_point:
             return becomes(step, "full", [], shape=result.shape, value=number, dtype=result.dtype)
         has_neutral = step.name != "bitwise_and" or result.dtype == "bool"
         if has_neutral and _is(number, step.name != "add") and same(x.shape, result.shape):

@@ -39,6 +39,8 @@ class Network:
     symbols: dict[str, Axis]
     fixed: list[Axis] = field(default_factory=list)
     """The axes that the file leaves open, but that the steps need at their traced size."""
+    conditions: list[str] = field(default_factory=list)
+    """The guards outside which the steps are not the model."""
     nodes: dict[str, Node] = field(default_factory=dict)
     """The file's nodes, by the label that their steps have."""
 

@@ -30,6 +30,7 @@ from tynx_onnx._convert.python_steps import (
     per_axis,
     window_options,
 )
+from tynx_onnx._convert.sizes import OPPOSITES, Code, comparison, spelled
 from tynx_onnx._traced import Step
 
 _KEYWORDS = (*keyword.kwlist, "self")
@@ -204,7 +205,8 @@ def _forward(body: PythonBody) -> list[str]:
     network = body.network
     assignments, result = body.lay_out(", ".join(_result(body, v) for v in network.outputs))
     lines = [*(f"{name} = {text}" for name, text in assignments), f"return {result or '()'}"]
-    code, preamble = "\n".join(lines), []
+    conditions = _conditions(body)
+    code, preamble = "\n".join([*lines, *conditions]), []
     for value, axes in body.used_symbols(code).items():
         name = body.parameters[value]
         if len(axes) > 1:
@@ -224,7 +226,9 @@ def _forward(body: PythonBody) -> list[str]:
         *wrapped(f"def forward({parameters}) -> {returned}:", 1),
         *_docstring(body),
         *_checks(body),
-        *(part for line in (*preamble, *lines) for part in wrapped(line, 2)),
+        *(part for line in preamble for part in wrapped(line, 2)),
+        *conditions,
+        *(part for line in lines for part in wrapped(line, 2)),
     ]
 
 
@@ -244,6 +248,15 @@ def _checks(body: PythonBody) -> list[str]:
         message = f"expected {name} to have size {size} on axis {at.axis}"
         lines.append(f"        if {name}.shape[{at.axis}] != {size}:")
         lines += wrapped(f'raise ValueError("{message}")', 3)
+    return lines
+
+
+def _conditions(body: PythonBody) -> list[str]:
+    lines, names = [], {symbol: Code(name) for symbol, name in body.symbols.items()}
+    for size, operator, number in map(comparison, body.network.conditions):
+        text = spelled(size, names, rust=False).text
+        lines.append(f"        if {text} {OPPOSITES[operator]} {number}:")
+        lines += wrapped(f'raise ValueError("expected {text} {operator} {number}")', 3)
     return lines
 
 

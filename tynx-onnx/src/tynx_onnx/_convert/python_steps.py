@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tynx._capture.program import Value
-from tynx._dim import is_dynamic, same, size_min
+from tynx._dim import is_dynamic, same, size_max, size_min
 from tynx._engine.tensor import Shape
 from tynx_onnx._convert import forms, helpers, sizes
 from tynx_onnx._convert.body import Body, call, float_text
@@ -288,7 +288,7 @@ class PythonBody(Body):
     def _region(self, size: int, start: int, count: int, step: int) -> list[Code | None]:
         """The start, stop and step of a slice, each None where it is the default."""
         stop = start + count if step == 1 else start + count * step
-        to_the_end = same(size_min(stop, size), size)
+        to_the_end = same(size_min(stop, size), size) or same(count, size_max(size - start, 0))
         return [
             None if same(start, 0) else self._from_an_end(start, size),
             None if to_the_end else self._from_an_end(sizes.unclamped(stop, size), size),

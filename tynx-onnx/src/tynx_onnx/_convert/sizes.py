@@ -14,6 +14,8 @@ from tynx._engine.tensor import Shape
 SUM, PRODUCT, UNARY, ATOM = 6, 7, 8, 10
 """How tightly an expression binds. Comparisons are 1, and the bitwise operators 2 to 5."""
 
+OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
+
 
 class Code(NamedTuple):
     text: str
@@ -106,6 +108,15 @@ def spelled(expression: str, names: Mapping[str, Code], rust: bool) -> Code:
         return code
 
     return total(ast.parse(expression, mode="eval").body)
+
+
+def comparison(guard: str) -> tuple[str, str, str]:
+    """A guard as the source of a size, an operator and a number."""
+    is_negated = guard.startswith("not (")
+    size, operator, number = (guard[5:-1] if is_negated else guard).rsplit(" ", 2)
+    if number == "0" and (constant := re.fullmatch(r"(.*) \+ (-?\d+)", size)):
+        size, number = constant[1], str(-int(constant[2]))
+    return size, OPPOSITES[operator] if is_negated else operator, number
 
 
 def inserted_axes(before: Shape, after: Shape) -> list[int] | None:

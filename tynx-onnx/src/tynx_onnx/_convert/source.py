@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -84,7 +86,7 @@ def read_network(source: Source, shapes: Shapes) -> Network:
         raise ValueError(unknown_name("input", name, imported.interface.input_names))
     declared = [_shape_of(info, shapes.get(info.name), imported) for info in infos]
     forward = _Forward(imported)
-    traced = _trace_at_some_size(forward, infos, declared)
+    traced, conditions = _trace_at_some_size(forward, infos, declared)
 
     stored = {}
     for value, weight in traced.weights.items():
@@ -95,6 +97,13 @@ def read_network(source: Source, shapes: Shapes) -> Network:
         if value.array is not None:
             name = forward.constant_names.get(_identity(value.array), "")
             stored[value] = Stored(name, value.array, False)
+    for guard in conditions:
+        condition = re.sub(r"\bs\d+\b", lambda m: traced.symbols[m[0]].name, guard)
+        warnings.warn(
+            f"the converted model refuses some sizes, since {traced.guards[guard]} takes another "
+            f"path unless {condition.replace('+ -', '- ')}",
+            stacklevel=3,
+        )
     fixed = [
         Axis(position, axis, "")
         for position, (info, value) in enumerate(zip(infos, traced.inputs, strict=True))
@@ -109,6 +118,7 @@ def read_network(source: Source, shapes: Shapes) -> Network:
         stored,
         traced.symbols,
         fixed,
+        conditions,
         {str(node): node for node in imported.graph.walk()},
     )
 
@@ -155,7 +165,8 @@ def _trials(declared: Sequence[_Shape]) -> Iterator[dict[str, int]]:
 
 def _trace_at_some_size(
     forward: _Forward, infos: Sequence[ValueInfo], declared: Sequence[_Shape]
-) -> Traced:
+) -> tuple[Traced, list[str]]:
+    """The trace, and the conditions on sizes outside which the model takes another path."""
     problems: list[Exception] = []
     for fixes_batch in (False, True):
         # Many files call their batch dynamic, and then reshape it to 1.
@@ -184,7 +195,7 @@ def _trace_at_some_size(
 
 def _trace(
     forward: _Forward, infos: Sequence[ValueInfo], shapes: Sequence[_Shape], sizes: dict[str, int]
-) -> Traced:
+) -> tuple[Traced, list[str]]:
     random, examples = np.random.default_rng(0), []
     for info, declared in zip(infos, shapes, strict=True):
         shape = [sizes[size] if isinstance(size, str) else size for size in declared]
@@ -194,4 +205,5 @@ def _trace(
         array = random.random(shape, np.float32) if info.dtype in FLOATS else np.ones(shape, bool)
         examples.append(tynx.from_numpy(np.asarray(array)).to(forward.backend, info.dtype))
     dynamic = [{a: n for a, n in enumerate(shape) if isinstance(n, str)} for shape in shapes]
-    return trace(forward, examples, dynamic=dynamic)
+    conditions: list[str] = []
+    return trace(forward, examples, dynamic=dynamic, conditions=conditions), conditions
