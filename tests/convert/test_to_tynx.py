@@ -136,6 +136,17 @@ def test_a_result_that_is_a_weight_is_a_copy(tmp_path):
     assert_same(run("tynx", ours, feeds[0].values()), ort_run(proto, feeds[0]), atol=1e-4)
 
 
+def test_a_bias_may_be_a_scalar(tmp_path):
+    weights = {"w": normal(3, 4), "b": np.float32(0.25)}
+    proto, feed = (
+        model([node("Gemm", "x w b", "y")], {"x": [2, 3]}, "y", weights),
+        {"x": normal(2, 3)},
+    )
+    assert_same(
+        run("tynx", converted("tynx", proto, tmp_path), feed.values()), ort_run(proto, feed)
+    )
+
+
 def test_an_empty_cache_is_a_valid_size(tmp_path):
     nodes = [node("Concat", "past x", "all", axis=1), node("Softmax", "all", "y")]
     proto = model(nodes, {"past": ["batch", "past"], "x": ["batch", "new"]}, "y")

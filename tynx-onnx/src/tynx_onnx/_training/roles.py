@@ -230,14 +230,14 @@ def _is_mask(values: NDArray[Any], name: str, is_certain: bool) -> bool:
         return False
     if distinct[0] <= -1e4 or "mask" in name.lower().replace("mask_token", ""):
         return True
-    is_matrix = max(values.shape) < values.size
+    is_matrix = max(values.shape, default=1) < values.size
     two_valued = len(distinct) == 2 and 0 in distinct
     return not is_certain and two_valued and (is_matrix or distinct[1] == 1)
 
 
 def _is_sinusoid(values: NDArray[Any]) -> bool:
     """A table whose first row is sin 0 and cos 0, and whose next holds sin 1 or cos 1."""
-    rows = values.reshape(-1, values.shape[-1])
+    rows = values.reshape(-1, values.shape[-1] if values.ndim else 1)
     if min(rows.shape) < 2 or not np.isin(rows[0], (0, 1)).all():
         return False
     second = rows[1].astype(np.float64)
