@@ -105,7 +105,8 @@ def _floor_divide(left: Any, right: Any) -> int:
     if rest.keys() == {()} and type(right) is not Dim:
         whole[()] = whole.get((), 0) + rest[()] // int(right)
     elif rest:
-        whole[(f"(({_source(rest)}) // ({source(right)}))",)] = 1
+        quotient = (f"(({_source(rest)}) // ({source(right)}))",)
+        whole[quotient] = whole.get(quotient, 0) + 1
     return _make(whole, hint(left) // hint(right), _scope(left, right))
 
 
