@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tynx._devices import as_device
+from tynx._devices import Device, as_device
 
 CPU_PROVIDER = "CPUExecutionProvider"
 GPU_PROVIDER = "WebGpuExecutionProvider"
@@ -19,7 +19,7 @@ _BACKENDS = {
 }
 
 
-def choose_device(backend: str | None, providers: str | Sequence[Any] | None) -> str:
+def choose_device(backend: str | None, providers: str | Sequence[Any] | None) -> Device:
     """The backend asked for, or that of the first usable provider, or the default."""
     if not providers:
         return as_device(backend)
