@@ -115,6 +115,17 @@ def test_donation_overwrites_only_what_is_given_up_and_unshared():
     np.testing.assert_array_equal(backend.to_numpy(param), expected)
 
 
+def test_an_array_shares_a_contiguous_buffer_and_keeps_it_from_being_overwritten():
+    executable, inputs = adam_graph()
+    array = backend.to_numpy(inputs[0])
+    assert np.shares_memory(array, backend.to_numpy(inputs[0]))
+    with pytest.raises(ValueError, match="WRITEABLE"):
+        array.flags.writeable = True
+    executable.run(inputs, [0])
+    del inputs
+    np.testing.assert_array_equal(array, np.ones((40, 50)))
+
+
 def test_donation_forgets_the_packed_weight():
     executable, inputs = adam_graph()
     x = normal(9, 40)

@@ -112,9 +112,11 @@ impl Cpu {
     /// Runs a primitive that has one result.
     #[inline]
     fn run_single(&self, op: &Op, mut inputs: Buffers<Tensor>, spec: &Spec) -> Result<Tensor> {
-        if let Op::Concat { axis } = op
-            && spec.count() > 0
-        {
+        // Only a scatter can fail and yet have no elements.
+        if spec.count() == 0 && !matches!(op, Op::Scatter { .. }) {
+            return Tensor::empty(spec);
+        }
+        if let Op::Concat { axis } = op {
             return movement::concat(&inputs, *axis, spec);
         }
         if spec.count() == 0 || inputs.iter().any(|x| x.spec.count() == 0) {
@@ -251,6 +253,10 @@ impl Engine for Cpu {
             copy(buffer, bytes.as_mut_ptr(), &dense_strides(buffer.shape(), 0..buffer.rank()))
         };
         Ok(())
+    }
+
+    fn host_bytes(buffer: &Tensor) -> Option<&[u8]> {
+        (buffer.spec.count() > 0 && buffer.is_contiguous()).then(|| buffer.memory())
     }
 
     /// Core decomposes the rest, and chains fuse `batch_norm` again.

@@ -29,6 +29,12 @@ pub trait Engine: Send + Sync + Sized + 'static {
     /// Copies a buffer out, laid out as for [`Engine::upload`].
     fn download(&self, buffer: &Self::Buffer, bytes: &mut [u8]) -> Result<()>;
 
+    /// The buffer's own bytes, if they are in host memory and laid out as for [`Engine::upload`].
+    /// They must stay where they are, unchanged, for as long as any clone of the buffer lives.
+    fn host_bytes(_buffer: &Self::Buffer) -> Option<&[u8]> {
+        None
+    }
+
     /// Whether [`Engine::run`] takes this optional primitive.
     fn accepts(&self, _op: &Op, _inputs: &[&Spec]) -> bool {
         false

@@ -158,8 +158,8 @@ fn pairs(x: Tensor, zeros: &[u8]) -> Result<Tensor> {
 
 vectorized!(fn subtract(row: &[u8], zero: i16, dtype: DType, out: &mut [i16]) = subtract_with);
 
+// Plain loops, which the compiler vectorises for each instruction set.
 #[inline(always)]
-#[expect(clippy::extra_unused_type_parameters, reason = "the compiler vectorises it")]
 fn subtract_with<V: Simd>(row: &[u8], zero: i16, dtype: DType, out: &mut [i16]) {
     for (out, &byte) in out.iter_mut().zip(row) {
         *out = widen(byte, dtype) - zero;

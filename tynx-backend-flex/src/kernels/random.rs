@@ -18,8 +18,8 @@ pub fn random_uniform(state: Tensor, spec: &Spec) -> Result<Tensor> {
 
 vectorized!(fn fill(state: &[u32], first: u32, out: &mut [f32]) = fill_with);
 
+// Plain loops, which the compiler vectorises for each instruction set.
 #[inline(always)]
-#[expect(clippy::extra_unused_type_parameters, reason = "the compiler vectorises it")]
 fn fill_with<V: Simd>(state: &[u32], first: u32, out: &mut [f32]) {
     let (keys, stream) = ([state[0], state[1], state[0] ^ state[1] ^ KEY_PARITY], state[2]);
     for (i, out) in out.iter_mut().enumerate() {

@@ -77,6 +77,12 @@ macro_rules! python_classes {
 
             #[pymethods]
             impl Buffer {
+                unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ::pyo3::ffi::Py_buffer, flags: ::std::ffi::c_int) -> PyResult<()> {
+                    let bytes = <$engine as $crate::Engine>::host_bytes(&this.get().buffer);
+                    // SAFETY: Python passes a view to fill, and this object keeps the bytes alive.
+                    unsafe { python::host::lend(this.as_any(), bytes, view, flags) }
+                }
+
                 fn __repr__(&self) -> String {
                     format!("<{}.Buffer {}>", $module, $crate::Array::spec(&self.buffer))
                 }

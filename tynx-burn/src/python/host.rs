@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_int};
 use std::slice;
 
+use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -32,9 +33,11 @@ impl Export {
     /// Needs an export made with `PyBUF_FORMAT`.
     fn spec(&self) -> Result<Spec> {
         let view = &self.0;
-        // SAFETY: a format that is not null is a C string that lives as long as the export.
-        let format =
-            if view.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(view.format) } };
+        let format = match view.format.is_null() {
+            true => c"B",
+            // SAFETY: a format is a C string that lives as long as the export.
+            false => unsafe { CStr::from_ptr(view.format) },
+        };
         let native = if cfg!(target_endian = "little") { b'<' } else { b'>' };
         let code = match *format.to_bytes() {
             [code] | [b'@' | b'=', code] => code,
@@ -88,17 +91,17 @@ pub fn read<T>(
     })
 }
 
-/// `numpy.empty`, and NumPy's dtype for each of ours that it has.
+/// `numpy.ndarray`, and NumPy's dtype for each of ours that it has.
 struct NumPy {
-    empty: Py<PyAny>,
+    array: Py<PyAny>,
     dtypes: Vec<Option<Py<PyAny>>>,
 }
 
-/// Makes an array of `spec`, whose bytes `fill` writes.
-pub fn create<'py>(
+/// An array of `spec` over the memory that `owner` exports, or else over new memory.
+pub(super) fn array<'py>(
     py: Python<'py>,
     spec: &Spec,
-    fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    owner: Option<Bound<'py, PyAny>>,
 ) -> PyResult<Bound<'py, PyAny>> {
     static NUMPY: PyOnceLock<NumPy> = PyOnceLock::new();
     let numpy = NUMPY.get_or_try_init(py, || {
@@ -108,13 +111,42 @@ pub fn create<'py>(
             _ => Ok(Some(module.call_method1("dtype", (dtype.name(),))?.unbind())),
         };
         let dtypes = DType::ALL.iter().map(dtype).collect::<PyResult<_>>()?;
-        PyResult::Ok(NumPy { empty: module.getattr("empty")?.unbind(), dtypes })
+        PyResult::Ok(NumPy { array: module.getattr("ndarray")?.unbind(), dtypes })
     })?;
     let dtype = numpy.dtypes[spec.dtype as usize].as_ref();
     let dtype = dtype.ok_or_else(|| {
         Error::new(ErrorKind::Type, "to_numpy: NumPy has no bfloat16; cast first")
     })?;
-    let array = numpy.empty.bind(py).call1((PyTuple::new(py, &spec.shape)?, dtype))?;
+    numpy.array.bind(py).call1((PyTuple::new(py, &spec.shape)?, dtype, owner))
+}
+
+/// Fills `view` with `bytes`, read-only, for the buffer protocol of `owner`.
+///
+/// # Safety
+/// `view` must be writable, and `bytes` must stay valid and unchanged while `owner` lives.
+pub unsafe fn lend(
+    owner: &Bound<'_, PyAny>,
+    bytes: Option<&[u8]>,
+    view: *mut ffi::Py_buffer,
+    flags: c_int,
+) -> PyResult<()> {
+    let bytes =
+        bytes.ok_or_else(|| PyBufferError::new_err("this buffer is not contiguous host memory"))?;
+    let (start, len) = (bytes.as_ptr().cast_mut().cast(), bytes.len() as isize);
+    // SAFETY: the view takes a reference to `owner`, and a request to write is refused.
+    match unsafe { ffi::PyBuffer_FillInfo(view, owner.as_ptr(), start, len, 1, flags) } {
+        0 => Ok(()),
+        _ => Err(PyErr::fetch(owner.py())),
+    }
+}
+
+/// Makes an array of `spec`, whose bytes `fill` writes.
+pub fn create<'py>(
+    py: Python<'py>,
+    spec: &Spec,
+    fill: impl FnOnce(&mut [u8]) -> Result<()>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let array = array(py, spec, None)?;
     Export::with(&array, ffi::PyBUF_WRITABLE, |export| {
         let bytes = match export.0.len as usize {
             0 => &mut [],

@@ -94,7 +94,12 @@ pub fn to_numpy<'py, H: Handle>(
     engine: &Arc<H::Engine>,
     buffer: &Object<'py>,
 ) -> PyResult<Object<'py>> {
-    download(buffer.py(), &**engine, unwrap::<H>(engine, buffer)?)
+    let (py, buffer) = (buffer.py(), unwrap::<H>(engine, buffer)?);
+    match H::Engine::host_bytes(buffer) {
+        // The array gets a handle of its own, so that kernels see the memory as shared.
+        Some(_) => host::array(py, buffer.spec(), Some(H::wrap(py, engine, buffer.clone())?)),
+        None => download(py, &**engine, buffer),
+    }
 }
 
 pub fn accepts<E: Engine>(

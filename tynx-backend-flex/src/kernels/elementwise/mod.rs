@@ -238,8 +238,8 @@ unsafe fn load_with<V: Simd>(operand: &Operand, range: Range<usize>, to: *mut f3
 
 vectorized!(unsafe fn store(from: *const f32, to: *mut u8, dtype: DType, len: usize) = store_with);
 
+// Plain loops, which the compiler vectorises for each instruction set.
 #[inline(always)]
-#[expect(clippy::extra_unused_type_parameters, reason = "the compiler vectorises it")]
 unsafe fn store_with<V: Simd>(from: *const f32, to: *mut u8, dtype: DType, len: usize) {
     // SAFETY: the caller vouches for `len` elements on each side. The bounds turn NaN into a
     // number, so the unchecked conversion, which unlike `as` vectorises, is in range.

@@ -203,7 +203,6 @@ unsafe fn tiles<V: Simd, const M: usize, const N: usize, const INTEGER: bool>(
 }
 
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "the indices name registers")]
 unsafe fn store<V: Simd, const M: usize, const N: usize, const INTEGER: bool>(
     panel: &Panel,
     mut sums: [[V; N]; M],
