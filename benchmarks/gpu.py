@@ -93,9 +93,11 @@ def _webgpu_session(path: str) -> Any:
     runtime, provider = map(importlib.import_module, ("onnxruntime", "onnxruntime_ep_webgpu"))
     runtime.set_default_logger_severity(3)
     runtime.register_execution_provider_library("webgpu", provider.get_library_path())
-    device = next(d for d in runtime.get_ep_devices() if d.ep_name == provider.get_ep_name())
+    devices = [d for d in runtime.get_ep_devices() if d.ep_name == provider.get_ep_name()]
+    if not devices:
+        raise RuntimeError("ONNX Runtime's WebGPU provider found no GPU")
     options = runtime.SessionOptions()
-    options.add_provider_for_devices([device], {})
+    options.add_provider_for_devices(devices[:1], {})
     return runtime.InferenceSession(path, options)
 
 
