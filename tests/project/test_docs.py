@@ -18,7 +18,7 @@ def code_of(page):
     return "\n".join(BLOCK.findall(page.read_text(encoding="utf-8")))
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_a_pages_code_runs(page, tmp_path):
     shutil.copy(ROOT / "examples/pretrained/mnist-8x8.onnx", tmp_path / "model.onnx")
     (tmp_path / "page.py").write_text(code_of(page), encoding="utf-8")
