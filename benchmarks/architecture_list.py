@@ -146,7 +146,8 @@ ARCHITECTURES = {
     "convnext": _classifier("ConvNext", dynamo=False),
     "swin": _classifier("Swin", dynamo=False),
     "efficientnet": _classifier("EfficientNet", config=_B0 | {"initializer_range": 0.3}),
-    "regnet": _classifier("RegNet", dynamo=False),
+    # At full depth with random weights, PyTorch's float32 gradients are 3% off its float64 ones.
+    "regnet": _classifier("RegNet", config={"depths": [1, 1, 2, 1]}, dynamo=False),
     "mobilenetv1": _classifier("MobileNetV1", dynamo=False),
     "mobilevit": _classifier("MobileViT", image_size=256),
     "poolformer": _classifier("PoolFormer", dynamo=False),

@@ -96,8 +96,10 @@ def mobilenet_v2() -> nn.Module:
 
 
 def minilm() -> Any:
-    from transformers import AutoModel
+    from transformers import AutoModel, logging
 
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     name = "sentence-transformers/all-MiniLM-L6-v2"
     return AutoModel.from_pretrained(name, add_pooling_layer=False).eval()
 

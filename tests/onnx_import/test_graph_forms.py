@@ -262,5 +262,7 @@ def test_float16_arithmetic_is_rounded_once_unless_asked_otherwise():
     weights = {"big": np.float16([2048, 2048]), "shape": ints(2)}
     proto, x = model(nodes, {"x": half}, {"y": half}, weights), np.float16([0.5, 4])
     for simplify, expected in [(True, x), (False, np.float16([0, 4]))]:
-        assert_same(tynx.Session(proto, simplify=simplify).run(None, {"x": x}), [expected])
+        assert_same(
+            tynx.Session(proto, backend="flex", simplify=simplify).run(None, {"x": x}), [expected]
+        )
         assert_same(tynx.load(proto, trainable="auto", simplify=simplify)(x), expected)
