@@ -111,8 +111,8 @@ def test_from_wheels_where_each_extra_brings_only_its_own(fresh, dist):
         (meta,) = dist.glob("tynx-*.whl")
         return fresh.install("--find-links", dist, f"{meta}{extra}")
 
-    small = {"numpy", "pluggy", "safetensors", "importlib-metadata", "zipp"}
-    assert install("") - small == OURS_ALWAYS
+    fresh.install("numpy", "pluggy", "safetensors", "importlib-metadata")
+    assert install("") == OURS_ALWAYS
     run(fresh.python, "-c", AUTHORED_JOB, cwd=fresh.folder)
     assert install("[rl]") - {"tynx"} == {"tynx-rl"}
     assert install("[wgpu]") - {"tynx"} == {"tynx-backend-wgpu"}
@@ -141,6 +141,8 @@ def test_a_native_source_distribution_builds(package, dist, tmp_path):
     with tarfile.open(archive) as opened:
         opened.extractall(tmp_path, filter="data")
     source = tmp_path / archive.name.removesuffix(".tar.gz")
+    for path in source.rglob("*.rs"):
+        path.touch()  # The archive's times are old, so Cargo would reuse the checkout's build.
     run(
         sys.executable,
         "-m",
