@@ -13,72 +13,16 @@ import tempfile
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import partial
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
-from benchmarks import models
 from benchmarks.inference import make_feed
 from benchmarks.measure import Row, measure, relative_error
+from benchmarks.random_models import model_path, torch_model
 
 # Where NVIDIA's and Mesa's drivers keep the kernels that they have compiled.
 _DRIVER_CACHES = ("__GL_SHADER_DISK_CACHE_PATH", "MESA_SHADER_CACHE_DIR")
-
-
-def torch_model(name: str) -> Any:
-    """The same weights in every process. No two tensors are equal: exporters tie those."""
-    import torch
-
-    torch.manual_seed(0)
-    model: Any
-    if name == "resnet18":
-        from benchmarks.torch_models import ResNet18
-
-        model = ResNet18()
-        for parent in list(model.modules()):
-            for child, module in parent.named_children():
-                if isinstance(module, torch.nn.BatchNorm2d):
-                    setattr(parent, child, torch.nn.Identity())
-                elif isinstance(module, torch.nn.Conv2d):
-                    module.bias = torch.nn.Parameter(torch.zeros(module.out_channels))
-    else:
-        from transformers import BertConfig, BertModel
-
-        sizes: dict[str, Any] = {"hidden_size": 384, "intermediate_size": 1536}
-        config = BertConfig(num_hidden_layers=6, num_attention_heads=12, **sizes)
-
-        class Encoder(torch.nn.Module):
-            def __init__(self) -> None:
-                super().__init__()
-                self.bert = BertModel(config, add_pooling_layer=False)
-
-            def forward(self, ids: Any, mask: Any, types: Any) -> Any:
-                return self.bert(ids, mask, types).last_hidden_state
-
-        model = Encoder()
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += 0.01 * torch.randn_like(parameter)
-    return model.eval()
-
-
-def model_path(name: str) -> str:
-    def export(target: Path) -> None:
-        import torch
-
-        feed = make_feed(name, 2)
-        torch.onnx.export(
-            torch_model(name),
-            tuple(map(torch.from_numpy, feed.values())),
-            target,
-            input_names=list(feed),
-            dynamic_axes={input_name: {0: "batch"} for input_name in feed},
-            opset_version=17,
-            dynamo=False,
-        )
-
-    return str(models.cached(f"{name}-random", export))
 
 
 def _cuda(name: str) -> tuple[Any, Any]:
@@ -90,6 +34,9 @@ def _cuda(name: str) -> tuple[Any, Any]:
 
 
 def _webgpu_session(path: str) -> Any:
+    # ONNX Runtime finds no card in a virtual machine without DRM nodes. This offers the provider
+    # anyway, which then picks the fastest Vulkan adapter itself.
+    os.environ["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
     runtime, provider = map(importlib.import_module, ("onnxruntime", "onnxruntime_ep_webgpu"))
     runtime.set_default_logger_severity(3)
     runtime.register_execution_provider_library("webgpu", provider.get_library_path())
@@ -153,6 +100,19 @@ def first_result(name: str, cache: str | None) -> Callable[[], Any]:
     return load_and_run
 
 
+def memory_over_steps(steps: int = 10_000) -> str:
+    """The whole card's memory by the driver's count, so nothing else may use the card."""
+    import torch
+
+    step, readings = train("resnet18", 2, "tynx"), []
+    for done in range(1, steps + 1):
+        step()
+        if done in (100, steps // 2, steps):
+            free, total = torch.cuda.mem_get_info()
+            readings.append(f"{(total - free) / 2**20:.0f} MiB after {done} steps")
+    return ", ".join(readings)
+
+
 def rows(warm_cache: str) -> list[Row]:
     def row(
         label: str, work: Any, name: str, batch: int, peers: list[str], target: float | None
@@ -206,7 +166,11 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("rows", nargs="*", default=["*"], help="names or globs; default: all")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each runtime gets")
+    parser.add_argument("--memory", action="store_true", help="only watch memory over 10,000 steps")
     options = parser.parse_args()
+    if options.memory:
+        print(memory_over_steps())
+        return
     with tempfile.TemporaryDirectory() as warm_cache:
         chosen = [r for r in rows(warm_cache) if any(fnmatchcase(r.name, p) for p in options.rows)]
         if not chosen:
