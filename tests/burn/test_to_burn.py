@@ -60,6 +60,11 @@ def test_the_crates_are_formatted_and_no_std(results, folder):
     assert 'burn feature "flex"' in features and 'burn feature "std"' not in features
 
 
+def test_the_example_passes_the_linters():
+    cargo("fmt", "--check", cwd=EXAMPLE)
+    cargo("clippy", "--locked", cwd=EXAMPLE, PYTHON=sys.executable)
+
+
 def test_the_example_converts_in_its_build_script():
     printed = cargo("run", "--locked", cwd=EXAMPLE, PYTHON=sys.executable).stdout
     observation = np.arange(16, dtype=np.float32)[None] / 16

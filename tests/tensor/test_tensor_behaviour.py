@@ -140,6 +140,7 @@ def test_the_usual_set_up_lines_choose_the_cpu():
         "cuda" if tynx.cuda.is_available() else "mps" if tynx.backends.mps.is_available() else "cpu"
     )
     assert tynx.zeros(1).to(tynx.device(name), non_blocking=True).device == tynx.device("cpu")
+    assert tynx.zeros(1).device.type == tynx.device("cpu").type == "cpu"
     assert tynx.accelerator.is_available() == (tynx.accelerator.current_accelerator() is not None)
 
 

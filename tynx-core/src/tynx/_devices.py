@@ -23,7 +23,7 @@ class Device(str):
     __slots__ = ("_backend", "_dtypes", "_run", "_scalars", "type")
 
     type: str
-    """The backend's name, without an adapter's number."""
+    """The backend's name, without an adapter's number; for flex, PyTorch's "cpu"."""
     _backend: Backend
     _dtypes: frozenset[str]
     _run: Callable[..., Any]
@@ -54,7 +54,7 @@ def wrap_backend(name: str, backend: Backend) -> Device:
     if missing := [member for member in _CONTRACT if not hasattr(backend, member)]:
         raise RuntimeError(f"it lacks {', '.join(missing)}, which the contract requires")
     device = str.__new__(Device, name)
-    device.type = name.partition(":")[0]
+    device.type = "cpu" if name == "flex" else name.partition(":")[0]
     device._backend, device._run = backend, backend.run
     device._dtypes = frozenset(backend.dtypes)
     device._scalars = {}
