@@ -78,7 +78,8 @@ def half(path):
 
 def dynamic_int8(path):
     matmul(path)
-    quantization.quantize_dynamic(path, path, per_channel=True)
+    # On AVX2, ONNX Runtime saturates sums of products of full-range weights.
+    quantization.quantize_dynamic(path, path, per_channel=True, reduce_range=True)
 
 
 def dequantised(path):

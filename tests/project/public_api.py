@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import inspect
+import typing
 from pathlib import Path
 
 import tynx
@@ -13,6 +14,8 @@ ROOTS = ["tynx", "tynx.backend", "tynx.testing", "tynx_rl"]
 
 
 def _parameters(function):
+    if typing.get_origin(function):  # Whether an alias has a signature depends on the Python.
+        return []
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):

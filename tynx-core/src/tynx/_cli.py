@@ -22,7 +22,7 @@ def _info(arguments: argparse.Namespace) -> None:
     print(f"Python {platform.python_version()}, NumPy {np.__version__}, {platform.platform()}")
     problems = _devices.backend_problems()
     try:
-        default = tynx.get_default_backend().type
+        default = tynx.get_default_backend().partition(":")[0]
     except RuntimeError as error:
         default = None
         print(f"no default backend: {error}")
