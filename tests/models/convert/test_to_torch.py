@@ -56,7 +56,8 @@ def test_both_weight_files_hold_the_state_dict(tmp_path):
 
 
 def test_a_weight_may_be_named_as_any_member_of_a_module(tmp_path):
-    names = dir(torch.nn.Module())
+    # transformers adds this one to the class, once another test has built a model.
+    names = sorted(set(dir(torch.nn.Module())) - {"smart_apply"})
     weights = {name: normal(12, seed=index) for index, name in enumerate(names)}
     proto, feed = (
         model([node("Sum", ["x", *names], "y")], {"x": [12]}, "y", weights),

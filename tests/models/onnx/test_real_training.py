@@ -29,7 +29,7 @@ def loss_of(library, output):
     return library.nn.functional.cross_entropy(scores, labels)
 
 
-def assert_same_gradients(model, twin, transposed=lambda name: False):
+def assert_same_gradients(model, twin, transposed=lambda name: False, tolerance=1e-3):
     ours = {name: parameter.grad.numpy() for name, parameter in model.named_parameters()}
     theirs = {name: parameter.grad.numpy() for name, parameter in twin.named_parameters()}
     assert ours.keys() == theirs.keys()
@@ -37,16 +37,40 @@ def assert_same_gradients(model, twin, transposed=lambda name: False):
     floor = 1e-6 * np.linalg.norm([np.linalg.norm(gradient) for gradient in theirs.values()])
     for name, expected in theirs.items():
         actual = ours[name].T if transposed(name) else ours[name]
-        assert np.linalg.norm(actual - expected) <= 1e-3 * np.linalg.norm(expected) + floor, name
+        allowed = tolerance * np.linalg.norm(expected) + floor
+        assert np.linalg.norm(actual - expected) <= allowed, name
+
+
+class OnOurSideOfKinks(torch.overrides.TorchFunctionMode):
+    """Checks each ReLU against ours, and goes on from ours.
+
+    One unit in millions rounds to the other side of a kink, and moves gradients by 0.2%.
+    """
+
+    def __init__(self, activations):
+        self.activations = iter(activations)
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function not in (torch.relu, torch.Tensor.relu):
+            return result
+        ours = torch.tensor(next(self.activations).detach().numpy())
+        assert relative_error(ours, result.detach()) < 1e-5
+        return ours + (args[0] - args[0].detach()) * (ours > 0)
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet18-torchscript"])
 def test_resnet18_gradients(name):
-    model, twin = load(name), torch_models.resnet18(folded=True)
+    nodes = onnx.load(models.path(name), load_external_data=False).graph.node
+    relus = [node.output[0] for node in nodes if node.op_type == "Relu"]
+    model, twin = load(name, outputs=["logits", *relus]), torch_models.resnet18(folded=True)
     images = make_feed(name, 2)["input"]
-    loss_of(tynx, model(tynx.from_numpy(images))).backward()
-    loss_of(torch, twin(torch.from_numpy(images))).backward()
-    assert_same_gradients(model, twin)
+    logits, *activations = model(tynx.from_numpy(images)).values()
+    loss_of(tynx, logits).backward()
+    with OnOurSideOfKinks(activations):
+        expected = twin(torch.from_numpy(images))
+    loss_of(torch, expected).backward()
+    assert_same_gradients(model, twin, tolerance=1e-5)
 
 
 def test_minilm_parameters_and_gradients():
