@@ -38,7 +38,7 @@ _FLOAT = {
     "refined_div": "refined_div({0}, {1})",
     "refined_sqrt": "refined_sqrt({0})",
     "floor": "floor({0})",
-    "round": "round({0})",
+    "round": "round_FLOAT({0})",
     "sin": "shifted_sine_FLOAT(abs({0}), 2u * u32(has_sign_FLOAT({0})))",
     "cos": "shifted_sine_FLOAT(abs({0}), 1u)",
     "precedes": "u32(precedes_FLOAT({0}, {1}))",

@@ -46,6 +46,10 @@ fn split_f32(x: f32) -> vec2<f32> {
     return vec2(bitcast<f32>((bits & 0x7fffffu) | 0x3f800000u), exponent);
 }
 
+fn round_f32(x: f32) -> f32 {
+    return round(x);
+}
+
 fn exp_f32(x: f32) -> f32 {
     return select(exp(x), x, is_nan_f32(x));
 }

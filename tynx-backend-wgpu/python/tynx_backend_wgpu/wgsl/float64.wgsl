@@ -63,6 +63,15 @@ fn split_f64(x: f64) -> vec2<f64> {
     return vec2(fraction, f64(exponent));
 }
 
+// Mesa 22's own rounds some halves to the odd neighbour.
+fn round_f64(x: f64) -> f64 {
+    let below = floor(abs(x));
+    let rest = abs(x) - below;
+    let odd = floor(below * 0.5) != below * 0.5;
+    let size = select(below, below + 1.0, (rest > 0.5) | ((rest == 0.5) & odd));
+    return select(x, select(size, -size, has_sign_f64(x)), is_finite_f64(x));
+}
+
 fn exp_f64(x: f64) -> f64 {
     let bounded = clamp(x, -760.0, 720.0);
     let n = floor(bounded * 1.4426950408889634 + 0.5);
