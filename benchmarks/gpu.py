@@ -11,6 +11,7 @@ import importlib
 import os
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, cast
@@ -145,6 +146,12 @@ def rows(warm_cache: str) -> list[Row]:
     return single + half + first
 
 
+def without(skipped: list[str], row: Row) -> Row:
+    peers = {name: setup for name, setup in row.peers.items() if name not in skipped}
+    target = None if next(iter(row.peers), None) in skipped else row.target
+    return replace(row, peers=peers, target=target)
+
+
 def report(row: Row, rounds: int) -> str:
     """Our time, and its ratio to each peer's. The target is for the first peer."""
     figures = measure(row, rounds)
@@ -156,7 +163,7 @@ def report(row: Row, rounds: int) -> str:
     if row.target is not None:
         met = ours / next(iter(figures.values()), 1) <= row.target
         parts.append(f"target {row.target}{'' if figures else ' s'}: {'met' if met else 'missed'}")
-    elif not row.name.startswith("half-step"):
+    elif "float32" in row.peers and not row.name.startswith("half-step"):
         half, single = (setup()()[0] for setup in (row.ours, row.peers["float32"]))
         parts.append(f"relative error {relative_error(half, single):.1e}")
     return "  ".join(parts)
@@ -166,6 +173,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("rows", nargs="*", default=["*"], help="names or globs; default: all")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each runtime gets")
+    parser.add_argument("--skip", action="append", default=[], metavar="PEER", help="omit a peer")
     parser.add_argument("--memory", action="store_true", help="only watch memory over 10,000 steps")
     options = parser.parse_args()
     if options.memory:
@@ -181,7 +189,7 @@ def main() -> None:
         for row in chosen:
             if row.name.startswith("warm"):
                 measure(row, 1)
-            print(report(row, options.rounds), flush=True)
+            print(report(without(options.skip, row), options.rounds), flush=True)
 
 
 if __name__ == "__main__":
