@@ -144,9 +144,9 @@ def test_a_forked_child_gets_an_error_and_the_parent_goes_on(environment):
                 x.tolist()
             except RuntimeError as error:
                 print(error)
-            sys.exit(0)
-        print(os.wait()[1], x.sum().item())
+            sys.exit(7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]), x.sum().item())
     """
     reason, outcome = environment.run(script).splitlines()
     assert "after fork()" in reason
-    assert outcome == "0 8.0"
+    assert outcome == "7 8.0"

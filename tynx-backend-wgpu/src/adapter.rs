@@ -42,6 +42,7 @@ fn adapters_of(backends: Backends) -> Vec<Adapter> {
         ..wgpu::InstanceDescriptor::new_without_display_handle()
     };
     let mut adapters = ready(wgpu::Instance::new(descriptor).enumerate_adapters(backends));
+    crate::exit::bypass_drivers_after_fork();
     adapters.sort_by_key(|adapter| kind(adapter.get_info().device_type));
     adapters
 }

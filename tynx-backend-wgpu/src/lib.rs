@@ -3,6 +3,7 @@
 //! The wheel's Python package generates the kernels and plans the programs that run here.
 
 mod adapter;
+mod exit;
 mod gpu;
 mod kernel;
 mod pool;
@@ -19,7 +20,11 @@ use program::Fault;
 
 /// Runs `work` without the GIL, and with panics turned into errors.
 fn call<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    py.detach(|| guard(work))
+    let call = exit::Call::start(py);
+    py.detach(|| {
+        let _call = call;
+        guard(work)
+    })
 }
 
 /// Each adapter's name, kind, graphics API and driver.
@@ -78,12 +83,15 @@ type StepTuple<'py> = (Bound<'py, Kernel>, Vec<Option<usize>>, Vec<u32>, [u32; 3
 impl Device {
     #[new]
     fn new(py: Python<'_>, index: usize, memory_limit: u64) -> PyResult<Self> {
-        Ok(call(py, || {
+        let device = call(py, || {
             let setup = adapter::open(index)?;
             let (features, units) =
                 (adapter::features(&setup.adapter), adapter::units(&setup.adapter));
             Ok(Self { features, units, gpu: Gpu::new(setup, memory_limit)? })
-        })?)
+        })?;
+        exit::bypass_drivers_after_fork();
+        exit::drain_at_exit(py, device.gpu);
+        Ok(device)
     }
 
     /// The most bytes in a buffer, storage bindings in a kernel, and bytes shared by a workgroup.

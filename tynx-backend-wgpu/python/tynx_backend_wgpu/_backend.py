@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import functools
 import os
 from collections.abc import Mapping, Sequence
@@ -113,18 +111,11 @@ class WgpuBackend:
         }
 
 
-def _drain(device: _native.Device) -> None:
-    """Some drivers crash if the process exits while they work."""
-    with contextlib.suppress(RuntimeError):
-        device.synchronize()
-
-
 def open_adapter(index: int) -> WgpuBackend:
     mebibytes = os.environ.get("TYNX_WGPU_MEMORY_LIMIT") or str(2**40)
     if not mebibytes.isdecimal():
         raise ValueError(f"TYNX_WGPU_MEMORY_LIMIT: expected a number of MiB, got {mebibytes!r}")
     device = _native.Device(index, min(int(mebibytes), 2**40) << 20)
-    atexit.register(_drain, device)
     largest, bindings, shared = device.limits
     kind, features = _native.adapters()[index][1], frozenset(device.features)
     # Where the driver does not say, guess high: splitting work too finely costs less than idling.
