@@ -187,6 +187,14 @@ CONVOLUTIONS = [
     ((2, 37, 23, 21), (37, 1, 3, 3), window(2, before=1)),
     ((2, 48, 15, 30), (48, 1, 5, 5), window(2, 2, 1, 2)),
     ((1, 21, 50), (21, 1, 3), window(1, 3, 9, dilation=9)),
+    # Depthwise, by blocks of seven and of eight positions.
+    *(
+        ((2, 19, 4, step * count), (19, 1, 3, width), window(2, step, width // 2))
+        for width, step in [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)]
+        for count in (13, 23)
+    ),
+    ((1, 40, 2001), (40, 1, 5), window(1, before=9, after=0)),
+    ((1, 16, 3, 4, 7), (16, 1, 2, 3, 3), window(3, before=1)),
 ]
 
 

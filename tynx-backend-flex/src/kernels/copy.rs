@@ -51,7 +51,9 @@ pub unsafe fn copy(source: &Tensor, target: *mut u8, strides: &[isize]) {
     }
     let inner = dims.pop().unwrap_or((1, 1, 1));
     let across = dims.iter().position(|dim| dim.1 == 1);
-    let across = across.filter(|_| source.dtype().size() == 4 && inner.1.abs() > 1 && inner.2 == 1);
+    // Rows as short as a pixel's colours would take masked stores, which are slow on AMD.
+    let gathers = inner.0 > 4 && inner.1.abs() > 1 && inner.2 == 1;
+    let across = across.filter(|_| source.dtype().size() == 4 && gathers);
     let transposed = across.is_some();
     let across = across.map(|axis| dims.remove(axis)).or_else(|| dims.pop()).unwrap_or((1, 0, 0));
     let outer = [

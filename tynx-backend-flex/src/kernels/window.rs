@@ -92,7 +92,7 @@ impl Windows {
         }
     }
 
-    fn last(&self) -> &Slide {
+    pub fn last(&self) -> &Slide {
         &self.axes[self.axes.len() - 1]
     }
 

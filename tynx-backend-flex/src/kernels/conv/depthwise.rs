@@ -2,7 +2,7 @@
 
 use tynx_burn::{Dims, Reduce, Result, Spec};
 
-use super::{Filters, Output, Source};
+use super::{Filters, Output, Source, depthwise_rows};
 use crate::kernels::copy::copy;
 use crate::kernels::reduce::reduce;
 use crate::kernels::window::Stretch;
@@ -12,12 +12,12 @@ use crate::simd::{Simd, steps, vectorized};
 use crate::tensor::{Tensor, dense_strides};
 use crate::threads::{SyncPtr, parallel_ranges, parallel_rows};
 
-struct Depthwise {
-    channels: usize,
-    image: SyncPtr<f32>,
+pub struct Depthwise {
+    pub channels: usize,
+    pub image: SyncPtr<f32>,
     /// Laid out as `[taps, channels]`.
-    weights: SyncPtr<f32>,
-    output: Output,
+    pub weights: SyncPtr<f32>,
+    pub output: Output,
 }
 
 /// # Safety
@@ -37,6 +37,11 @@ pub unsafe fn correlate(source: &Source, filters: &Filters, output: Output) -> R
         weights: SyncPtr(weights.ptr()),
         output,
     };
+    if depthwise_rows::fits(windows, channels) {
+        // SAFETY: the caller's promises are passed on.
+        unsafe { depthwise_rows::correlate(&job, windows) };
+        return Ok(());
+    }
     parallel_ranges(windows.positions(), channels.max(16) * windows.taps() / 3, |positions| {
         // SAFETY: the taps lie in the image, and no other task has these positions.
         windows.for_each(positions, |stretch| unsafe { forward(&job, stretch) });

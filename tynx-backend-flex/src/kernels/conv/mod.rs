@@ -4,6 +4,7 @@
 //! runs as a depthwise loop, as Winograd's algorithm, or as a product that reads patches in place.
 
 mod depthwise;
+mod depthwise_rows;
 mod direct;
 mod transforms;
 mod winograd;

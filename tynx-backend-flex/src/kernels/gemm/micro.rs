@@ -7,6 +7,10 @@ use super::Finish;
 use crate::simd::{self, Isa, Simd, prefetch};
 
 pub const TILE_ROWS: usize = 6;
+/// The step along the depth in a packed tile of A.
+const PACKED_STEP: isize = TILE_ROWS as isize;
+/// The steps of the depth in one round of the inner loop.
+const ROUND: usize = 4;
 
 /// One panel of B over one block of the depth, and where its products go.
 pub struct Panel<'a> {
@@ -151,17 +155,72 @@ fn opaque(mut offset: isize) -> isize {
     offset
 }
 
-/// Runs tiles of `M` rows and `N` vectors.
+/// Adds the products of one step of the depth.
+///
+/// # Safety
+/// Each row of A must have an element at `offset`, and `b` must have `N` vectors.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "the indices name registers")]
+unsafe fn step<V: Simd, const M: usize, const N: usize, const INTEGER: bool>(
+    sums: &mut [[V; N]; M],
+    a: &[*const f32; M],
+    offset: isize,
+    b: *const f32,
+) {
+    let mut row = [V::zero(); N];
+    for j in 0..N {
+        // SAFETY: the caller vouches for `N` vectors.
+        row[j] = unsafe { V::load(b.add(j * V::LANES)) };
+    }
+    for i in 0..M {
+        // SAFETY: the caller vouches for this element.
+        let x = V::splat(unsafe { *a[i].wrapping_offset(offset) });
+        for j in 0..N {
+            sums[i][j] = if INTEGER {
+                sums[i][j].add_pair_products(x, row[j])
+            } else {
+                x.mul_add(row[j], sums[i][j])
+            };
+        }
+    }
+}
+
+/// Runs tiles of `M` rows and `N` vectors.
+///
+/// The loop's own instructions count: a core that runs two threads decodes only half as many.
+#[inline(always)]
 unsafe fn tiles<V: Simd, const M: usize, const N: usize, const INTEGER: bool>(
     panel: &Panel,
     a_rows: &[isize],
     c_rows: &[isize],
     ahead: &mut Ahead,
 ) {
-    let (a_step, b_step) = (panel.a_step, panel.b_step);
-    let (mut next, next_step) = *ahead;
+    // SAFETY: the caller's promises are passed on. Constant steps become parts of the addresses.
+    unsafe {
+        match (panel.a_step, panel.b_step == N * V::LANES) {
+            (1, true) if M >= 4 => tiles_by::<V, M, N, INTEGER, 1>(panel, a_rows, c_rows, ahead),
+            (PACKED_STEP, true) if M == TILE_ROWS && !INTEGER => {
+                tiles_by::<V, M, N, INTEGER, PACKED_STEP>(panel, a_rows, c_rows, ahead)
+            }
+            _ => tiles_by::<V, M, N, INTEGER, 0>(panel, a_rows, c_rows, ahead),
+        }
+    }
+}
+
+/// Unless `A_STEP` is 0, it is the panel's, and B's rows follow on.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "the indices name registers")]
+unsafe fn tiles_by<V: Simd, const M: usize, const N: usize, const INTEGER: bool, const A_STEP: isize>(
+    panel: &Panel,
+    a_rows: &[isize],
+    c_rows: &[isize],
+    ahead: &mut Ahead,
+) {
+    let (a_step, b_step) =
+        if A_STEP == 0 { (panel.a_step, panel.b_step) } else { (A_STEP, N * V::LANES) };
+    // A row of B of one cache line is fetched ahead in time by one request in each round.
+    let requests = if N * V::LANES <= 16 { 1 } else { ROUND };
+    let (mut next, next_step) = (ahead.0, (ahead.1 * ROUND / requests).min(64));
     for (a_rows, c_rows) in a_rows.as_chunks::<M>().0.iter().zip(c_rows.as_chunks::<M>().0) {
         let mut sums = [[V::zero(); N]; M];
         let mut a = [panel.a; M];
@@ -170,45 +229,46 @@ unsafe fn tiles<V: Simd, const M: usize, const N: usize, const INTEGER: bool>(
         }
         let mut b = panel.b;
         for &(mut offset, len) in panel.segments {
-            let end = b.wrapping_add(len * b_step);
-            loop {
-                let mut row = [V::zero(); N];
-                for j in 0..N {
-                    // SAFETY: each row of the panel has `N` vectors.
-                    row[j] = unsafe { V::load(b.add(j * V::LANES)) };
-                }
-                for i in 0..M {
-                    // SAFETY: `offset` is within a segment of this row.
-                    let x = V::splat(unsafe { *a[i].wrapping_offset(offset) });
-                    for j in 0..N {
-                        sums[i][j] = if INTEGER {
-                            sums[i][j].add_pair_products(x, row[j])
-                        } else {
-                            x.mul_add(row[j], sums[i][j])
-                        };
+            for _ in 0..len / ROUND {
+                for turn in 0..ROUND {
+                    // SAFETY: `offset` is within the segment, and `b` is its row of the panel.
+                    unsafe { step::<V, M, N, INTEGER>(&mut sums, &a, offset, b) };
+                    if turn < requests {
+                        prefetch(next);
+                        next = next.wrapping_add(next_step);
+                    }
+                    (offset, b) = (offset + a_step, b.wrapping_add(b_step));
+                    if A_STEP == 0 || turn + 1 == ROUND {
+                        offset = opaque(offset);
                     }
                 }
-                prefetch(next);
-                (next, offset, b) =
-                    (next.wrapping_add(next_step), opaque(offset + a_step), b.wrapping_add(b_step));
-                if b == end {
-                    break;
-                }
+            }
+            // The opaque count keeps LLVM from copying this loop's body three times.
+            for _ in 0..opaque((len % ROUND) as isize) {
+                // SAFETY: as above.
+                unsafe { step::<V, M, N, INTEGER>(&mut sums, &a, offset, b) };
+                (offset, b) = (opaque(offset + a_step), b.wrapping_add(b_step));
             }
         }
         // SAFETY: the caller vouches for `columns` elements in each of these rows of C.
-        unsafe { store::<V, M, N, INTEGER>(panel, sums, c_rows) };
+        unsafe {
+            match panel.columns - (N - 1) * V::LANES {
+                last if last == V::LANES => store::<V, M, N, INTEGER>(panel, sums, c_rows, V::LANES),
+                last => store::<V, M, N, INTEGER>(panel, sums, c_rows, last),
+            }
+        }
     }
     ahead.0 = next;
 }
 
+/// `last` is the number of columns in the last vector.
 #[inline(always)]
 unsafe fn store<V: Simd, const M: usize, const N: usize, const INTEGER: bool>(
     panel: &Panel,
     mut sums: [[V; N]; M],
     c_rows: &[isize; M],
+    last: usize,
 ) {
-    let last = panel.columns - (N - 1) * V::LANES;
     macro_rules! each {
         (|$sum:ident, $row:ident, $column:ident, $count:ident| $body:expr) => {
             for i in 0..M {
