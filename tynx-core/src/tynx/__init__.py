@@ -4,7 +4,6 @@ import math as _math
 from typing import TYPE_CHECKING, Any
 
 from tynx import _methods, autograd  # noqa: F401  (_methods completes Tensor)
-from tynx._compile import compile
 from tynx._devices import Device as device
 from tynx._devices import (
     available_backends,
@@ -58,6 +57,7 @@ if TYPE_CHECKING:
     from tynx import profiler as profiler
     from tynx import testing as testing
     from tynx import utils as utils
+    from tynx._compile import compile as compile
     from tynx._saving.checkpoints import load_checkpoint as load_checkpoint
     from tynx._saving.checkpoints import save_checkpoint as save_checkpoint
     from tynx._saving.container import CheckpointError as CheckpointError
@@ -142,6 +142,7 @@ _LAZY = {
     "amp": None,
     "autocast": "tynx.amp",
     "backends": None,
+    "compile": "tynx._compile",
     "cuda": None,
     "Trainer": "tynx._trainer.trainer",
     "distributed": None,

@@ -13,6 +13,7 @@ from tynx._capture import trees
 from tynx._capture.capture import Traced, trace_call
 from tynx._capture.comparison import first_difference
 from tynx._capture.guards import guard_variables
+from tynx._capture.program import Value
 from tynx._capture.replay import Plan, Replay
 from tynx._capture.trace import Trace
 from tynx._engine.state import current
@@ -24,6 +25,8 @@ from tynx._errors import CaptureError, CaptureWarning
 _Result = TypeVar("_Result")
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
+_ONLY_TENSORS = {Tensor}
+
 MAX_SIGNATURES = 64
 MAX_GRAPHS_PER_SIGNATURE = 8
 
@@ -33,6 +36,12 @@ def remember(cache: dict[Any, list[Any]], key: Any, item: Any) -> None:
     cache[key] = [item, *cache.pop(key, ())][:MAX_GRAPHS_PER_SIGNATURE]
     while len(cache) > MAX_SIGNATURES:
         del cache[next(iter(cache))]
+
+
+@functools.cache
+def _positional(count: int) -> trees.Tree:
+    """The structure of the commonest call, which has only tensors and only by position."""
+    return tuple, None, ((tuple, None, (None,) * count), (dict, (), ()))
 
 
 def _histories(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -94,13 +103,19 @@ class CompiledFunction(Generic[_Result]):
     def __call__(self, *args: Any, **kwargs: Any) -> _Result:
         if current.trace is not None:
             return self._function(*args, **kwargs)
-        tensors: list[Tensor] = []
-        call = (args, kwargs)
-        tree = self._static.flatten(call, tensors) if self._static else trees.flatten(call, tensors)
-        for tensor in tensors:
-            checked_buffer(tensor)
-        specs = tuple([(x.shape, x.dtype, x.device) for x in tensors])
-        signature = tree, specs, _histories(tensors), current.grad_enabled
+        call, specs, has_history = (args, kwargs), [], False
+        if kwargs or self._static or set(map(type, args)) != _ONLY_TENSORS:
+            tensors: list[Tensor] = []
+            tree = (self._static.flatten if self._static else trees.flatten)(call, tensors)
+        else:
+            tensors, tree = list(args), _positional(len(args))
+        for x in tensors:
+            if x._view is not None or type(x._cell.buffer) is Value:
+                checked_buffer(x)
+            if x._node or x._leaf:
+                has_history = True
+            specs.append((x.shape, x.dtype, x.device))
+        signature = tree, tuple(specs), has_history and _histories(tensors), current.grad_enabled
         try:
             replays = self._replays.get(signature, ())
         except TypeError as error:

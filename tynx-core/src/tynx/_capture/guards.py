@@ -7,18 +7,19 @@ from operator import is_
 from types import CellType, CodeType
 from typing import Any
 
-from tynx._engine.tensor import Tensor
+from tynx._engine.tensor import Cell, Tensor
 
 
 class Guards:
     """Attributes that must be the same objects, and readings that must be equal."""
 
-    __slots__ = ("_expected", "_names", "_owners", "_settled", "values")
+    __slots__ = ("_expected", "_names", "_owners", "_plain", "_settled", "values")
 
     def __init__(self) -> None:
         self._owners: list[object] = []
         self._names: list[str] = []
         self._expected: list[object] = []
+        self._plain: list[tuple[Tensor, Cell]] = []
         self._settled: set[tuple[int, str]] = set()
         self.values: list[tuple[Callable[[], Any], Any]] = []
 
@@ -30,6 +31,15 @@ class Guards:
             self._names.append(name)
             self._expected.append(getattr(owner, name))
 
+    def add_tensor(self, tensor: Tensor) -> None:
+        """Guard a tensor's storage and its place on the tape."""
+        if tensor._node is None and tensor._leaf is None:
+            # Most are such, as an optimizer's state is, and their own loop checks them sooner.
+            self._plain.append((tensor, tensor._cell))
+            return
+        for name in ("_cell", "_node") if tensor._leaf else ("_cell", "_node", "_leaf"):
+            self.add(tensor, name)
+
     def exempt(self, owner: object, name: str) -> None:
         """The caller must keep `owner` alive, so that its id is not reused."""
         self._settled.add((id(owner), name))
@@ -38,9 +48,13 @@ class Guards:
         """Take on guards that hold now."""
         for owner, name in zip(other._owners, other._names, strict=True):
             self.add(owner, name)
+        self._plain += other._plain
         self.values += other.values
 
     def hold(self) -> bool:
+        for tensor, cell in self._plain:
+            if tensor._cell is not cell or tensor._node is not None or tensor._leaf is not None:
+                return False
         if not all(map(is_, map(getattr, self._owners, self._names), self._expected)):
             return False
         return not self.values or all(read() == expected for read, expected in self.values)

@@ -220,12 +220,11 @@ class Trace:
                 stand_in = self._shadow(original, original.shape)
             else:
                 return
-        self.guards.add(original, "_cell")
-        if not self.defers_autograd and (link is None or not link.tracked):
+        if self.defers_autograd or (link is not None and link.tracked):
+            self.guards.add(original, "_cell")
+        else:
             self._inherit_history(stand_in, original)
-            self.guards.add(original, "_node")
-            if original._leaf is None:
-                self.guards.add(original, "_leaf")
+            self.guards.add_tensor(original)
         self.stand_ins[id(original)] = original, stand_in
 
     def before_write(self, target: Tensor) -> None:

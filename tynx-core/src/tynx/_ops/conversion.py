@@ -115,7 +115,7 @@ def array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> NDArray[
 
 def item(self: Tensor) -> Any:
     """The one element, as a Python number."""
-    if any(size != 1 for size in self.shape):
+    if self.shape and any(size != 1 for size in self.shape):
         raise ShapeError(f"item: expected a tensor of one element, got shape {self.shape}")
     return download(self, "reading a tensor's value, as item() and `if tensor` do").item()
 
