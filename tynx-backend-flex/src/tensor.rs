@@ -178,7 +178,7 @@ impl Tensor {
         let exclusive = Arc::strong_count(&self.0) <= handles
             && Arc::strong_count(&self.storage) == 1
             && self.storage.block.bytes() == self.spec.bytes()
-            && self.is_dense_in(&self.order());
+            && (self.is_contiguous() || self.is_dense_in(&self.order()));
         // Pairs with the release of a handle dropped on another thread, as `Arc::get_mut` does.
         std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
         exclusive
@@ -203,6 +203,9 @@ impl Tensor {
     /// The axes from the outermost in memory to the innermost. Broadcast axes and those of size 1
     /// keep their places.
     pub fn order(&self) -> Dims {
+        if self.rank() <= 6 && self.is_contiguous() {
+            return Dims::from_buf_and_len([0, 1, 2, 3, 4, 5], self.rank());
+        }
         let real = |&axis: &usize| self.spec.shape[axis] > 1 && self.strides[axis] != 0;
         let mut sorted: Dims = (0..self.rank()).filter(real).collect();
         sorted.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis].abs()));

@@ -8,8 +8,6 @@ use super::Simd;
 
 /// `(exp(r) - 1 - r) / r²` for `|r| <= ln(2) / 2`.
 const EXP: [f32; 5] = [0.0013893832, 0.0083631305, 0.041666944, 0.16666578, 0.5];
-/// `(tanh(x) / x - 1) / x²` in `x²`, for `|x| <= 0.625`.
-const TANH: [f32; 5] = [-0.006088129, 0.020990353, -0.053849194, 0.13332756, -0.33333328];
 /// `erf(x) / x` in `x²`, for `|x| <= 1`.
 const ERF: [f32; 7] = [
     7.847259e-05,
@@ -52,11 +50,16 @@ fn polynomial<V: Simd, const N: usize>(x: V, coefficients: [f32; N]) -> V {
     sum
 }
 
-/// `exp(x) / 2ⁿ`, for the `n` nearest to `x / ln(2)`.
+/// `exp(x) / 2ⁿ - 1`, for the `n` nearest to `x / ln(2)`.
+#[inline(always)]
+fn exp_excess<V: Simd>(x: V, n: V) -> V {
+    let r = n.mul_add(V::splat(-LN_2_LOW), n.mul_add(V::splat(-LN_2_HIGH), x));
+    polynomial(r, EXP).mul_add(r * r, r)
+}
+
 #[inline(always)]
 fn exp_fraction<V: Simd>(x: V, n: V) -> V {
-    let r = n.mul_add(V::splat(-LN_2_LOW), n.mul_add(V::splat(-LN_2_HIGH), x));
-    polynomial(r, EXP).mul_add(r * r, r) + V::splat(1.0)
+    exp_excess(x, n) + V::splat(1.0)
 }
 
 #[inline(always)]
@@ -88,11 +91,13 @@ pub fn sigmoid<V: Simd>(x: V) -> V {
 
 #[inline(always)]
 pub fn tanh<V: Simd>(x: V) -> V {
-    let (one, size) = (V::splat(1.0), x.abs());
-    let small = decay(size * V::splat(-2.0));
-    let square = size * size;
-    let near = (polynomial(square, TANH) * square).mul_add(size, size);
-    V::select(size.lt(V::splat(0.625)), near, (one - small) / (one + small)).abs().with_sign(x)
+    // With `exp(2 |x|) - 1` as such, nothing cancels near 0. From 10 on, the result is 1.
+    let doubled = V::splat(20.0).min((x + x).abs());
+    let biased = doubled.mul_add(V::splat(LOG2_E), V::splat(ROUNDER));
+    let power = biased.shift_to_exponent();
+    let excess =
+        exp_excess(doubled, biased - V::splat(ROUNDER)).mul_add(power, power - V::splat(1.0));
+    (excess / (excess + V::splat(2.0))).abs().with_sign(x)
 }
 
 /// `erfc(size) / exp(-size²)` for `size >= 0`.

@@ -21,6 +21,25 @@ impl Avx2 {
     }
 }
 
+/// In assembly that no load may pass, or LLVM would reorder a tile and run out of registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn add_pair_products(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    // SAFETY: both instructions are AVX2's, and touch only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vpmaddwd {products}, {a}, {b}",
+            "vpaddd {sum}, {sum}, {products}",
+            sum = inout(ymm_reg) sum,
+            a = in(ymm_reg) a,
+            b = in(ymm_reg) b,
+            products = out(ymm_reg) _,
+            options(nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
 impl Simd for Avx2 {
     const LANES: usize = 8;
     type Mask = __m256;
@@ -43,7 +62,7 @@ impl Simd for Avx2 {
         fn shift_to_exponent(self) -> Self = Self::of_ints(_mm256_slli_epi32::<23>(self.ints()));
         fn add_ints(self, other: Self) -> Self = Self::of_ints(_mm256_add_epi32(self.ints(), other.ints()));
         fn add_pair_products(self, a: Self, b: Self) -> Self =
-            self.add_ints(Self::of_ints(_mm256_madd_epi16(a.ints(), b.ints())));
+            Self::of_ints(add_pair_products(self.ints(), a.ints(), b.ints()));
         fn interleave(self, other: Self) -> (Self, Self) = {
             let (low, high) = (_mm256_unpacklo_ps(self.0, other.0), _mm256_unpackhi_ps(self.0, other.0));
             (Self(_mm256_permute2f128_ps::<0x20>(low, high)), Self(_mm256_permute2f128_ps::<0x31>(low, high)))

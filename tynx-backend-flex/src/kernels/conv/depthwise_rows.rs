@@ -48,12 +48,14 @@ pub unsafe fn correlate(job: &Depthwise, windows: &Windows) {
         zeros.fill(0.0);
         let (mut table, mut row) = (SmallVec::<[_; 128]>::new(), range.start / blocks);
         rows.for_each(row..range.end.div_ceil(blocks), |&Stretch { taps, result, .. }| {
-            let own = range.start.saturating_sub(row * blocks)..blocks.min(range.end - row * blocks);
+            let own =
+                range.start.saturating_sub(row * blocks)..blocks.min(range.end - row * blocks);
             table.resize(taps.len() * (1 + pixels), zeros.as_ptr());
             for wanted in own.map(|block| block * len) {
                 let first = wanted.min(last.count - len);
                 let left = last.origin + (first * last.step) as isize;
-                for (&(offset, tap), entries) in taps.iter().zip(table.chunks_exact_mut(1 + pixels)) {
+                for (&(offset, tap), entries) in taps.iter().zip(table.chunks_exact_mut(1 + pixels))
+                {
                     entries[0] = job.weights.at((tap * last.kernel * job.channels) as isize);
                     for (column, entry) in (left..).zip(&mut entries[1..]) {
                         *entry = match (0..last.size as isize).contains(&column) {

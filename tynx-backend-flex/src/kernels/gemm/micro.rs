@@ -209,8 +209,13 @@ unsafe fn tiles<V: Simd, const M: usize, const N: usize, const INTEGER: bool>(
 
 /// Unless `A_STEP` is 0, it is the panel's, and B's rows follow on.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "the indices name registers")]
-unsafe fn tiles_by<V: Simd, const M: usize, const N: usize, const INTEGER: bool, const A_STEP: isize>(
+unsafe fn tiles_by<
+    V: Simd,
+    const M: usize,
+    const N: usize,
+    const INTEGER: bool,
+    const A_STEP: isize,
+>(
     panel: &Panel,
     a_rows: &[isize],
     c_rows: &[isize],
@@ -253,7 +258,9 @@ unsafe fn tiles_by<V: Simd, const M: usize, const N: usize, const INTEGER: bool,
         // SAFETY: the caller vouches for `columns` elements in each of these rows of C.
         unsafe {
             match panel.columns - (N - 1) * V::LANES {
-                last if last == V::LANES => store::<V, M, N, INTEGER>(panel, sums, c_rows, V::LANES),
+                last if last == V::LANES => {
+                    store::<V, M, N, INTEGER>(panel, sums, c_rows, V::LANES)
+                }
                 last => store::<V, M, N, INTEGER>(panel, sums, c_rows, last),
             }
         }
