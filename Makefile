@@ -18,7 +18,7 @@ wheel = $(VENV)/wheels/tynx_backend_$(1)-*.whl
 # These have targets of their own, because they need more than `make test` may.
 ELSEWHERE := models wgpu burn install
 
-.PHONY: demo test test-models test-wgpu test-burn test-install lint bench dist clean
+.PHONY: demo test test-models test-wgpu test-burn test-install test-neon lint bench dist clean
 
 demo: $(VENV)/demo.done
 	$(BIN)/python examples/finetune_digits.py --output out/digits-tuned.onnx
@@ -34,6 +34,9 @@ test-wgpu: $(VENV)/test.done $(VENV)/wgpu.done
 
 test-burn test-install: test-%: $(VENV)/test.done
 	$(BIN)/python -m pytest tests/$* $(ARGS)
+
+test-neon: $(VENV)/tools.done
+	tests/flex/neon.sh
 
 lint: $(VENV)/lint.done
 	$(BIN)/ruff format --check
