@@ -90,9 +90,10 @@ def _run(name: str, runtime: str) -> Callable[[], Any]:
     return lambda: session.run(None, feed)
 
 
-def time_ratio(name: str) -> float:
+def time_ratio(name: str, rounds: int) -> float:
     peers = {"onnxruntime": partial(_run, name, "onnxruntime")}
-    figures = measure(Row(name, partial(_run, name, "tynx"), peers, None, tolerance=_TOLERANCE), 3)
+    row = Row(name, partial(_run, name, "tynx"), peers, None, tolerance=_TOLERANCE)
+    figures = measure(row, rounds)
     return figures["tynx"] / figures["onnxruntime"]
 
 
@@ -100,6 +101,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.architectures", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"globs over: {', '.join(ARCHITECTURES)}")
     parser.add_argument("--time", action="store_true", help="add our time over ONNX Runtime's")
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each runtime gets")
     parser.add_argument("--no-gradients", action="store_true", help="check inference only")
     options = parser.parse_args(arguments)
     names = [n for n in ARCHITECTURES if any(fnmatchcase(n, p) for p in options.names or ["*"])]
@@ -118,7 +120,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 grad_error, count, in_pytorch = gradient_error(name)
                 cells[4:7] = f"{grad_error:.0e}", f"{count:,}", f"{in_pytorch:,}"
             if options.time:
-                cells[7] = f"{time_ratio(name):.2f}"
+                cells[7] = f"{time_ratio(name, options.rounds):.2f}"
             if not (error <= _TOLERANCE and grad_error <= _GRADIENT_TOLERANCE):
                 cells[8] = "FAILED"
         except Exception as failure:  # One broken model must not hide the others.
