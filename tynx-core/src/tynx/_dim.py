@@ -280,8 +280,22 @@ def evaluate(expression: str, sizes: Mapping[str, int]) -> Any:
     return eval(_code(expression), _FUNCTIONS, sizes)
 
 
+class Sizes(dict[str, int]):
+    """The symbols' values, and those of the expressions met so far. A graph repeats a few."""
+
+    def __init__(self, symbols: Mapping[str, int]) -> None:
+        super().__init__(symbols)
+        self._symbols = symbols
+
+    def __missing__(self, expression: str) -> int:
+        self[expression] = value = cast(int, evaluate(expression, self._symbols))
+        return value
+
+
 def substitute(value: Any, sizes: Mapping[str, int]) -> Any:
     """Replace each `Dim` in a size, a setting or a tuple of them by its value at `sizes`."""
     if type(value) is tuple:
         return tuple([x if type(x) is int else substitute(x, sizes) for x in value])
-    return evaluate(value.source, sizes) if type(value) is Dim else value
+    if type(value) is not Dim:
+        return value
+    return sizes[value.source] if type(sizes) is Sizes else evaluate(value.source, sizes)

@@ -11,7 +11,7 @@ from tynx._capture.evaluation import name_the_source, specialised
 from tynx._capture.program import Program, Value
 from tynx._capture.trace import Trace
 from tynx._devices import Device, require_precision
-from tynx._dim import substitute
+from tynx._dim import Sizes, substitute
 from tynx._dtypes import as_dtype
 from tynx._engine.primitive import PRIMITIVES, Primitive
 from tynx._engine.state import current, using
@@ -41,12 +41,15 @@ class _GraphWriter:
         self.nodes: list[Node] = []
         self.constants: dict[int, Buffer] = {}
         self._constant_ids: dict[Value, int] = {}
+        self._specs: dict[tuple[int, str], Spec] = {}
         self._decompositions: dict[Any, Program] = {}
 
     def declare(self, value: Value, sizes: Mapping[str, int]) -> int:
-        self.values.append(
-            Spec(substitute(value.shape, sizes) if sizes else value.shape, value.dtype)
-        )
+        # Most results share their shape's tuple with an operand. The program keeps it alive.
+        key = id(value.shape), value.dtype
+        if key not in self._specs:
+            self._specs[key] = Spec(substitute(value.shape, sizes), value.dtype)
+        self.values.append(self._specs[key])
         return len(self.values) - 1
 
     def _constant(self, value: Value) -> int:
@@ -89,7 +92,7 @@ def lower(
     program: Program, sizes: Mapping[str, int], device: Device, stable: Collection[Value] = ()
 ) -> Graph:
     """A program as the plain data that a backend takes."""
-    writer = _GraphWriter(device)
+    writer, sizes = _GraphWriter(device), Sizes(sizes)
     inputs = [writer.declare(value, sizes) for value in program.inputs]
     outputs = writer.write(program, inputs, sizes)
     kept = [index for index, value in zip(inputs, program.inputs, strict=True) if value in stable]
