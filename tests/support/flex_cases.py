@@ -63,8 +63,8 @@ class Builder:
         self.values.append(Spec(array.shape, array.dtype.name))
         return len(self.values) - 1
 
-    def input(self, array):
-        self.inputs.append(self._define(put(array)))
+    def input(self, array, scramble=True):
+        self.inputs.append(self._define(put(array, scramble)))
         return self.inputs[-1]
 
     def constant(self, value):
@@ -100,6 +100,19 @@ def products():
     for left, right in [((2, 3), (2, 3)), ((2, 3), ()), ((), (3,)), ((2, 1), (1, 3)), ((4,), (1,))]:
         a, b = normal(*left, 9, 33), normal(*right, 33, 21)
         check("matmul", [a, b], a.astype(float) @ b)
+
+
+def thin_products():
+    for rows in range(1, 7):
+        for depth, columns in [(131, 4201), (2051, 131)]:
+            a, b, bias = normal(rows, 1, depth) / 50, normal(depth, columns), normal(columns)
+            product, residual = a.astype(float) @ b, normal(rows, 1, columns)
+            for axes in [(0, 1), (1, 0)]:
+                add = Builder()
+                weight = add.input(b.transpose(axes), scramble=False)
+                y = add("matmul", add.input(a), add("permute", weight, axes=axes))
+                y = add("add", add("add", y, add.input(bias)), add.input(residual))
+                add.check(add("tanh", y), np.tanh(product + bias + residual), steps=2)
 
 
 def integer_products():
@@ -404,8 +417,8 @@ def adam():
         check("adam_update", [param, grad, m, v, step, rates], (new, new_m, new_v, step + 1))
 
 
-CASES = [products, integer_products, convolutions, pooling, attention, rows, reductions]
-CASES += [transcendentals, half_floats, chains, movement, adam]
+CASES = [products, thin_products, integer_products, convolutions, pooling, attention, rows]
+CASES += [reductions, transcendentals, half_floats, chains, movement, adam]
 
 if __name__ == "__main__":
     for case in CASES:

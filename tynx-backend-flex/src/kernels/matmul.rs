@@ -8,6 +8,7 @@ use super::elementwise::apply;
 use super::epilogue::Epilogue;
 use super::gemm::micro::{Kernels, Panel};
 use super::gemm::{Finish, Product, Stack};
+use super::thin;
 use crate::axis::Axis;
 use crate::memory::Block;
 use crate::packed::Form;
@@ -96,10 +97,16 @@ pub fn matmul(a: &Tensor, b: &Tensor, mut epilogue: Epilogue, spec: &Spec) -> Re
     let order = if epilogue.residual.is_some() { (0..rank).collect() } else { Dims::new() };
     let finish = epilogue.finish(&order)?;
     let is_matrix = (0..rank - 2).all(|axis| b.broadcast_stride(axis, rank) == 0);
+    let (columns, depth) = (spec.shape[rank - 1], a.shape()[a.rank() - 1]);
+    if is_matrix && thin::suits(spec.count() / columns, b) {
+        let a = a.clone().expand(&[&spec.shape[..rank - 1], &[depth]].concat()).contiguous()?;
+        // SAFETY: `a` has a row for each of the new result's, and the finish is laid out for that.
+        unsafe { thin::multiply(&a, b, finish, epilogue.function, &result)? };
+        return Ok(result);
+    }
     let in_place = is_panel(b) && b.strides[b.rank() - 2] == spec.shape[rank - 1] as isize;
     let packed = if is_matrix && !in_place { kept_panels(b)? } else { None };
     let panels = packed.as_ref().map(|block| block.ptr::<f32>()).or(in_place.then(|| b.ptr()));
-    let (columns, depth) = (spec.shape[rank - 1], a.shape()[a.rank() - 1]);
     // SAFETY: the panels and the stacks are those of these tensors, the result is new, and the
     // finish is laid out for it.
     unsafe {

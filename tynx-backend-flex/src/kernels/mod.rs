@@ -13,4 +13,5 @@ pub mod pool;
 pub mod random;
 pub mod reduce;
 pub mod rows;
+mod thin;
 mod window;
