@@ -65,7 +65,7 @@ pub fn drain_at_exit(_py: Python<'_>, gpu: &'static Gpu) {
 
 /// Makes a forked child exit without the handlers that the drivers have registered so far.
 ///
-/// NVIDIA's waits for the driver's threads, which the child does not have.
+/// One that waits for a driver's threads would hang, since the child does not have them.
 pub fn bypass_drivers_after_fork() {
     OWNER.get_or_init(std::process::id);
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
