@@ -7,6 +7,7 @@ import pytest
 
 import tynx
 from support.environments import Environment
+from support.malformed import RefusesWhatIsMalformed
 from tynx_backend_wgpu import _native, tynx_backend
 
 _ASK = """
@@ -150,3 +151,7 @@ def test_a_forked_child_gets_an_error_and_the_parent_goes_on(environment):
     reason, outcome = environment.run(script).splitlines()
     assert "after fork()" in reason
     assert outcome == "7 8.0"
+
+
+class TestMalformed(RefusesWhatIsMalformed):
+    name = "wgpu"

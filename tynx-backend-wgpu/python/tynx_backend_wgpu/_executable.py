@@ -45,6 +45,21 @@ def _is_whole(layout: Layout) -> bool:
     return layout.offset == 0 and (values.is_row_major(in_memory_order) or 0 in layout.shape)
 
 
+def _check_wiring(graph: Graph) -> None:
+    """Each value must be defined once, and before its use. Lowering checks the nodes themselves."""
+    defined: set[int] = set()
+    first, last = ((), (*graph.inputs, *graph.constants)), (graph.outputs, ())
+    for read, written in (first, *((node.inputs, node.outputs) for node in graph.nodes), last):
+        if not defined.issuperset(read):
+            raise ValueError(f"values {set(read) - defined} are used before they are defined")
+        for index in written:
+            if not isinstance(index, int) or not 0 <= index < len(graph.values):
+                raise ValueError(f"value {index} is not among the graph's {len(graph.values)}")
+            if index in defined:
+                raise ValueError(f"value {index} is defined twice")
+            defined.add(index)
+
+
 class Executable:
     """A graph, planned for the way in which its inputs are laid out.
 
@@ -53,6 +68,7 @@ class Executable:
     """
 
     def __init__(self, backend: WgpuBackend, graph: Graph, family: Family) -> None:
+        _check_wiring(graph)
         self._backend, self._graph, self._family = backend, graph, family
         self._constants = {i: buffer for i, buffer in graph.constants.items() if not buffer.words}
         self._storages = [buffer.storage for buffer in self._constants.values()]
@@ -73,6 +89,14 @@ class Executable:
                     f"{layout.dtype}{list(layout.shape)}"
                 )
 
+    def _check_declared(self, index: int, actual: Value | Layout) -> None:
+        shape, dtype = self._graph.values[index]
+        if (actual.shape, actual.dtype) != (tuple(shape), dtype):
+            raise ValueError(
+                f"value {index} is declared as {dtype}{list(shape)}, but is "
+                f"{actual.dtype}{list(actual.shape)}"
+            )
+
     def _plan(self, layouts: Sequence[Layout]) -> Plan:
         self._check(layouts)
         graph, planner = self._graph, Planner(self._backend.adapter, self._half)
@@ -85,6 +109,8 @@ class Executable:
         }
         known.update(zip(indices, loads, strict=True))
         results = lower_graph(planner, known, graph.nodes, graph.outputs)
+        for index, value in known.items():
+            self._check_declared(index, value)
         planner.primitive, planner.label = "pointwise", ""
         steady = {*graph.stable, *self._constants}
         stable = [position for position, index in enumerate(indices) if index in steady]
@@ -116,9 +142,10 @@ class Executable:
             except (IndexError, ArithmeticError, MemoryError) as error:
                 where = f"{node.primitive} at {node.label}" if node.label else node.primitive
                 raise type(error)(str(error).replace(node.primitive, where, 1)) from None
-            live.update(
-                zip(node.outputs, result if len(node.outputs) > 1 else [result], strict=True)
-            )
+            results = result if isinstance(result, list) else [result]
+            for index, buffer in zip(node.outputs, results, strict=True):
+                self._check_declared(index, buffer.layout)
+                live[index] = buffer
             for index in node.inputs:
                 if last_use[index] is node and index not in kept:
                     live.pop(index, None)
