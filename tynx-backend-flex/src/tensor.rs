@@ -178,7 +178,7 @@ impl Tensor {
         let exclusive = Arc::strong_count(&self.0) <= handles
             && Arc::strong_count(&self.storage) == 1
             && self.storage.block.bytes() == self.spec.bytes()
-            && (self.is_contiguous() || self.is_dense_in(&self.order()));
+            && self.is_dense_in(&self.order());
         // Pairs with the release of a handle dropped on another thread, as `Arc::get_mut` does.
         std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
         exclusive

@@ -79,22 +79,18 @@ class Executable:
         family.members += 1
 
     def _check(self, layouts: Sequence[Layout]) -> None:
-        expected = [self._graph.values[index] for index in self._graph.inputs]
-        if len(layouts) != len(expected):
-            raise ValueError(f"the graph takes {len(expected)} inputs, and got {len(layouts)}")
-        for position, (layout, (shape, dtype)) in enumerate(zip(layouts, expected, strict=True)):
-            if (layout.shape, layout.dtype) != (tuple(shape), dtype):
-                raise ValueError(
-                    f"the graph's input {position} is {dtype}{list(shape)}, and got "
-                    f"{layout.dtype}{list(layout.shape)}"
-                )
+        inputs = self._graph.inputs
+        if len(layouts) != len(inputs):
+            raise ValueError(f"the graph takes {len(inputs)} inputs, and got {len(layouts)}")
+        for position, (index, layout) in enumerate(zip(inputs, layouts, strict=True)):
+            self._check_declared(index, layout, position)
 
-    def _check_declared(self, index: int, actual: Value | Layout) -> None:
+    def _check_declared(self, index: int, got: Value | Layout, position: int | None = None) -> None:
         shape, dtype = self._graph.values[index]
-        if (actual.shape, actual.dtype) != (tuple(shape), dtype):
+        if (got.shape, got.dtype) != (tuple(shape), dtype):
+            what = f"value {index}" if position is None else f"input {position}"
             raise ValueError(
-                f"value {index} is declared as {dtype}{list(shape)}, but is "
-                f"{actual.dtype}{list(actual.shape)}"
+                f"the graph's {what} is {dtype}{list(shape)}, and got {got.dtype}{list(got.shape)}"
             )
 
     def _plan(self, layouts: Sequence[Layout]) -> Plan:
