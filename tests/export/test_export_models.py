@@ -10,7 +10,7 @@ import tynx
 from support.exporting import assert_reproduced, exported, floats, integers, operators
 from tynx import nn
 from tynx.onnx import ExportError, export
-from tynx_onnx._export import function as exporting
+from tynx_onnx._export import exporting
 from tynx_onnx._export.writer import PRINTERS
 
 
@@ -179,7 +179,7 @@ def test_axes_may_be_listed_without_names(tmp_path):
 def test_weights_can_go_to_a_file_of_their_own(automatic, tmp_path, monkeypatch):
     if automatic:
         monkeypatch.setattr(exporting, "MAX_EMBEDDED_BYTES", 100)
-        monkeypatch.setattr("tynx_onnx._file.write.MAX_EMBEDDED_BYTES", 100)
+        monkeypatch.setattr("tynx_onnx._reading.write.MAX_EMBEDDED_BYTES", 100)
     layer = nn.Linear(64, 64)
     export(layer, floats(2, 64), tmp_path / "m.onnx", external_data=None if automatic else True)
     assert (tmp_path / "m.onnx").stat().st_size < 2000

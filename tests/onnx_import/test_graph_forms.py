@@ -98,9 +98,9 @@ def test_local_functions():
 def test_an_operator_without_a_lowering_runs_as_its_schema_function(
     monkeypatch, op_type, attributes
 ):
-    from tynx_onnx import _registry
+    from tynx_onnx._operators._binding import registry
 
-    monkeypatch.delitem(_registry._LOWERINGS, ("", op_type), raising=False)
+    monkeypatch.delitem(registry._LOWERINGS, ("", op_type), raising=False)
     nodes = [node("Mul", "x w", "a"), node(op_type, "a", "y", **attributes)]
     proto = model(nodes, {"x": ["n", 3]}, "y", {"w": normal(3)})
     assert_matches_ort(proto, {"x": normal(2, 3)}, {"x": normal(5, 3)})

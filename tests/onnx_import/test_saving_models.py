@@ -111,7 +111,7 @@ def test_a_copy_of_the_model_keeps_its_data(tmp_path):
 
 
 def test_large_weights_go_to_external_data(tmp_path, monkeypatch):
-    from tynx_onnx._file import write
+    from tynx_onnx._reading import write
 
     monkeypatch.setattr(write, "MAX_EMBEDDED_BYTES", 10_000)
     loaded, path = tuned(mlp(width=2048)), tmp_path / "model.onnx"

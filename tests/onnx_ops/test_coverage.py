@@ -10,11 +10,13 @@ from onnx import TensorProto, defs, helper
 
 import tynx
 from support import node_cases, operator_table
-from tynx_onnx import _control_flow, _operators, _registry  # noqa: F401
-from tynx_onnx._dtypes import FLOATS, TENSOR_DTYPES, dtype_code, numpy_dtype, onnx_spelling
+from tynx_onnx import _operators  # noqa: F401
+from tynx_onnx._ir.dtypes import FLOATS, TENSOR_DTYPES, dtype_code, numpy_dtype, onnx_spelling
+from tynx_onnx._operators._binding import registry
+from tynx_onnx._runtime import control_flow
 
 SCHEMAS = [schema for schema in defs.get_all_schemas_with_history() if not schema.domain]
-NOT_LOWERED = {"Constant", *_control_flow.OPERATORS}
+NOT_LOWERED = {"Constant", *control_flow.OPERATORS}
 
 
 @pytest.mark.parametrize(
@@ -23,7 +25,7 @@ NOT_LOWERED = {"Constant", *_control_flow.OPERATORS}
     ids=lambda schema: f"{schema.name}-{schema.since_version}",
 )
 def test_every_version_takes_all_of_its_inputs_and_attributes(schema):
-    lowering = _registry.find("", schema.name, schema.since_version)
+    lowering = registry.find("", schema.name, schema.since_version)
     if lowering is None:
         assert schema.has_function or schema.has_context_dependent_function
         return

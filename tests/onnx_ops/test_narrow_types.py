@@ -11,8 +11,8 @@ from onnxruntime import quantization
 
 import tynx
 from support.single_nodes import Node, f32, floats, run_in_onnx_runtime
-from tynx_onnx._dtypes import NARROW_STORAGE, dtype_code, numpy_dtype
-from tynx_onnx._operators import packed
+from tynx_onnx._ir.dtypes import NARROW_STORAGE, dtype_code, numpy_dtype
+from tynx_onnx._operators import gguf
 
 SMALL_FLOATS = [name for name in NARROW_STORAGE if name.startswith("float") and "e8m0" not in name]
 EVERY_HALF = np.arange(2**16, dtype=np.uint16).view(np.float16)
@@ -38,9 +38,9 @@ def test_cast_to_powers_of_two(mode):
     np.testing.assert_array_equal(actual.astype(np.float32), x[:, :1] * np.exp2(rises))
 
 
-@pytest.mark.parametrize("name", typing.get_args(packed.Format))
+@pytest.mark.parametrize("name", typing.get_args(gguf.Format))
 def test_packed_format_matches_the_reference(name):
-    layout = packed._LAYOUTS[name]
+    layout = gguf._LAYOUTS[name]
     data = np.random.default_rng(0).integers(0, 256, 24 * layout.size, np.uint8)
     node = Node("DequantizePacked", 29, data, format=name, shape=[8, 3 * layout.elements])
     model, feed = node.model()

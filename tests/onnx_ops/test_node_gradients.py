@@ -7,7 +7,8 @@ from onnx import defs
 
 from support import node_cases
 from support.node_gradients import assert_gradients, is_float
-from tynx_onnx import _operators, _registry  # noqa: F401
+from tynx_onnx import _operators  # noqa: F401
+from tynx_onnx._operators._binding import registry
 
 EXCEPTED = {
     "test_acosh_example$": "it starts at 1, where the domain ends",
@@ -30,7 +31,7 @@ def differentiable_inputs(name):
     fixed = set()
     for node in whole.graph.node:
         formal = defs.get_schema(node.op_type, opsets[node.domain], node.domain).inputs
-        lowering = _registry.find(node.domain, node.op_type, opsets[node.domain])
+        lowering = registry.find(node.domain, node.op_type, opsets[node.domain])
         for position, (given, parameter) in enumerate(zip(node.input, formal, strict=False)):
             passes = lowering is None or lowering.passes_gradient(position)
             if not passes and parameter.differentiation_category.name == "NonDifferentiable":

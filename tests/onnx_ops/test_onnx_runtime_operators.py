@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support.single_nodes import MICROSOFT, Node, f32, floats, i32, i64, integers
-from tynx_onnx._dtypes import numpy_dtype
+from tynx_onnx._ir.dtypes import numpy_dtype
 
 X = floats(2, 3, 16)
 ANGLES = floats(12, 8)

@@ -10,7 +10,8 @@ import tynx
 from tynx import _cli
 
 RECORD = Path(__file__).with_suffix(".txt")
-ROOTS = ["tynx", "tynx.backend", "tynx.testing", "tynx_rl"]
+EXTEND = ["", ".arrays", ".data", ".files", ".graph", ".lora", ".primitives", ".sizes"]
+ROOTS = ["tynx", "tynx.backend", "tynx.testing", "tynx_rl", *(f"tynx.extend{m}" for m in EXTEND)]
 
 
 def _parameters(function):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from tynx import _plugins
 from tynx._errors import DTypeError
@@ -23,7 +23,7 @@ class Device(str):
     __slots__ = ("_backend", "_dtypes", "_run", "_scalars", "type")
 
     type: str
-    """The backend's name, without an adapter's number; for flex, PyTorch's "cpu"."""
+    """The backend's name, without an adapter's number; for the CPU backend, PyTorch's "cpu"."""
     _backend: Backend
     _dtypes: frozenset[str]
     _run: Callable[..., Any]
@@ -44,6 +44,11 @@ _opening = threading.RLock()
 _default: Device | None = None
 
 
+def backend_for(kind: Literal["cpu", "gpu"]) -> str:
+    """The name of the backend that a request for a CPU or a GPU means."""
+    return _plugins.DEFAULT_BACKENDS[kind]
+
+
 def wrap_backend(name: str, backend: Backend) -> Device:
     """Check a backend against the contract, and make the device that stands for it."""
     version = getattr(backend, "contract_version", None)
@@ -54,7 +59,7 @@ def wrap_backend(name: str, backend: Backend) -> Device:
     if missing := [member for member in _CONTRACT if not hasattr(backend, member)]:
         raise RuntimeError(f"it lacks {', '.join(missing)}, which the contract requires")
     device = str.__new__(Device, name)
-    device.type = "cpu" if name == "flex" else name.partition(":")[0]
+    device.type = "cpu" if name == backend_for("cpu") else name.partition(":")[0]
     device._backend, device._run = backend, backend.run
     device._dtypes = frozenset(backend.dtypes)
     device._scalars = {}
@@ -63,7 +68,8 @@ def wrap_backend(name: str, backend: Backend) -> Device:
 
 def _open_device(name: str) -> Device:
     if name == "cpu":
-        return as_device("flex" if "flex" in _plugins.plugins() else _first_usable())
+        usual = backend_for("cpu")
+        return as_device(usual if usual in _plugins.plugins() else _first_usable())
     kind, colon, number = name.partition(":")
     if colon and not number.isdecimal():
         raise ValueError(f'expected a backend such as "flex" or "wgpu:1", got {name!r}')
@@ -119,17 +125,23 @@ def _first_usable() -> str:
         return usable[0]
     if usable:
         raise RuntimeError(
-            f"flex is not installed, so choose one of {', '.join(usable)} with TYNX_BACKEND or "
-            "tynx.set_default_backend"
+            f"{backend_for('cpu')} is not installed, so choose one of {', '.join(usable)} with "
+            "TYNX_BACKEND or tynx.set_default_backend"
         )
     reasons = "".join(f"; {problem}" for problem in backend_problems().values())
-    raise RuntimeError(f"no backend is usable; {_plugins.install_hint('flex')}{reasons}")
+    remedy = _plugins.install_hint(backend_for("cpu"))
+    raise RuntimeError(f"no backend is usable; {remedy}{reasons}")
 
 
 def _choose_default() -> Device:
     global _default
     _default = as_device(os.environ.get("TYNX_BACKEND") or "cpu")
     return _default
+
+
+def has_dtype(device: Device, dtype: DType) -> bool:
+    """Whether the backend holds this dtype."""
+    return dtype in device._dtypes
 
 
 def require_dtype(device: Device, dtype: DType) -> None:
@@ -156,7 +168,7 @@ def open_devices() -> list[Device]:
 
 def available_backends() -> list[str]:
     """The names of the backends that can be used here, the default first."""
-    default = (_default or os.environ.get("TYNX_BACKEND") or "flex").partition(":")[0]
+    default = (_default or os.environ.get("TYNX_BACKEND") or backend_for("cpu")).partition(":")[0]
     return sorted(_usable(), key=lambda name: name != default)
 
 

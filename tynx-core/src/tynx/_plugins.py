@@ -30,6 +30,9 @@ _FIRST_PARTY = {
     "rl": ("tynx-rl", "rl"),
 }
 
+DEFAULT_BACKENDS = {"cpu": "flex", "gpu": "wgpu"}
+"""The backend that each kind of device means."""
+
 
 class _Hooks:
     @_hookspec

@@ -9,7 +9,7 @@ from tynx._engine.aliasing import copy_of
 from tynx._engine.backward import add_to_grad, propagate
 from tynx._engine.dispatch import settled
 from tynx._engine.state import current, enable_grad, no_grad, set_grad_enabled
-from tynx._engine.tape import JointNode, Leaf, Node
+from tynx._engine.tape import JointNode, Leaf, TapeNode
 from tynx._engine.tensor import Tensor, wrap
 from tynx._errors import ShapeError
 from tynx._primitives.sources import filled
@@ -24,7 +24,7 @@ def _listed(tensors: Any) -> list[Any]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
-def _node_of(tensor: Tensor, operation: str, role: str) -> Node:
+def _node_of(tensor: Tensor, operation: str, role: str) -> TapeNode:
     node = settled(tensor)._node
     if node is None:
         raise RuntimeError(
@@ -35,7 +35,9 @@ def _node_of(tensor: Tensor, operation: str, role: str) -> Node:
     return node
 
 
-def _seeds(outputs: _Tensors, gradients: _Gradients, operation: str) -> list[tuple[Node, Tensor]]:
+def _seeds(
+    outputs: _Tensors, gradients: _Gradients, operation: str
+) -> list[tuple[TapeNode, Tensor]]:
     tensors = _listed(outputs)
     given = [None] * len(tensors) if gradients is None else _listed(gradients)
     if len(given) != len(tensors):

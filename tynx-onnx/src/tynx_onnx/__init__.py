@@ -1,25 +1,26 @@
 """Run, fine-tune and save ONNX models with tynx. These names are also in `tynx.onnx`."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tynx_onnx import backend as backend
-    from tynx_onnx._convert.function import convert
-    from tynx_onnx._errors import (
+    from tynx_onnx._convert.converting import convert
+    from tynx_onnx._export.exporting import export
+    from tynx_onnx._ir.errors import (
         ConversionError,
         ExportError,
         InvalidModelError,
         NotTrainableError,
         UnsupportedOperatorError,
     )
-    from tynx_onnx._export.function import export
-    from tynx_onnx._interface import ValueInfo
-    from tynx_onnx._loading import load, load_onnx
-    from tynx_onnx._model import Model
-    from tynx_onnx._preprocess import preprocess
-    from tynx_onnx._registry import register_operator
-    from tynx_onnx._session import ModelMetadata, Session
+    from tynx_onnx._ir.interface import ValueInfo
+    from tynx_onnx._operators._binding.registry import register_operator
+    from tynx_onnx._reading.preprocess import preprocess
+    from tynx_onnx._runtime.session import ModelMetadata, Session
+    from tynx_onnx._training.loading import load, load_onnx
+    from tynx_onnx._training.model import Model
     from tynx_onnx._training.report import BlockedGradient, TensorReport, TrainabilityReport
 
 __all__ = [
@@ -44,27 +45,29 @@ __all__ = [
     "register_operator",
 ]
 
+__path__.append(os.path.join(os.path.dirname(__file__), "_pickled"))
+
 # Listing the backends imports every plugin, and must not pay for importing onnx.
 _HOMES = {
     "BlockedGradient": "_training.report",
-    "ConversionError": "_errors",
-    "ExportError": "_errors",
-    "InvalidModelError": "_errors",
-    "Model": "_model",
-    "ModelMetadata": "_session",
-    "NotTrainableError": "_errors",
-    "Session": "_session",
+    "ConversionError": "_ir.errors",
+    "ExportError": "_ir.errors",
+    "InvalidModelError": "_ir.errors",
+    "Model": "_training.model",
+    "ModelMetadata": "_runtime.session",
+    "NotTrainableError": "_ir.errors",
+    "Session": "_runtime.session",
     "TensorReport": "_training.report",
     "TrainabilityReport": "_training.report",
-    "UnsupportedOperatorError": "_errors",
-    "ValueInfo": "_interface",
+    "UnsupportedOperatorError": "_ir.errors",
+    "ValueInfo": "_ir.interface",
     "backend": "backend",
-    "convert": "_convert.function",
-    "export": "_export.function",
-    "load": "_loading",
-    "load_onnx": "_loading",
-    "preprocess": "_preprocess",
-    "register_operator": "_registry",
+    "convert": "_convert.converting",
+    "export": "_export.exporting",
+    "load": "_training.loading",
+    "load_onnx": "_training.loading",
+    "preprocess": "_reading.preprocess",
+    "register_operator": "_operators._binding.registry",
 }
 
 if not TYPE_CHECKING:

@@ -12,8 +12,6 @@ def tynx_namespace() -> str:
 
 @hookimpl
 def tynx_commands(commands: Any) -> None:
-    from tynx_onnx._commands import add_commands
-    from tynx_onnx._convert.command import add_convert
+    from tynx_onnx._commands.arguments import add_commands
 
     add_commands(commands)
-    add_convert(commands)

@@ -9,12 +9,13 @@ import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 from onnx.backend import base
 
-from tynx._devices import as_device
-from tynx_onnx import _schemas
-from tynx_onnx._build import Builder
-from tynx_onnx._file.read import ModelFile
-from tynx_onnx._session import Session
-from tynx_onnx._support import unsupported
+from tynx.extend import as_device, backend_for
+from tynx_onnx._ir import schemas
+from tynx_onnx._operators._binding import registry
+from tynx_onnx._reading.importing import Importer
+from tynx_onnx._reading.read import ModelFile
+from tynx_onnx._runtime.session import Session
+from tynx_onnx._runtime.support import unsupported
 
 __all__ = [
     "Backend",
@@ -78,14 +79,16 @@ class Backend(base.Backend):
             [ValueInfoProto(name=name) for name in dict.fromkeys(names)],
             [ValueInfoProto(name=name) for name in node.output if name],
         )
-        version = kwargs.get("opset_version", 1 if node.domain else _schemas.NEWEST_OPSET)
+        version = kwargs.get("opset_version", 1 if node.domain else schemas.NEWEST_OPSET)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid(node.domain, version)])
         return cls.run_model(model, feed, device, **kwargs)
 
     @classmethod
     def is_compatible(cls, model: ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         with ModelFile(model) as file:
-            return cls.supports_device(device) and not unsupported(Builder(file).graph.pruned())
+            return cls.supports_device(device) and not unsupported(
+                Importer(file, registry.has_lowering).graph.pruned()
+            )
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
@@ -99,7 +102,7 @@ class Backend(base.Backend):
 def _backend_name(device: str) -> str:
     kind, colon, index = device.partition(":")
     if kind in ("CUDA", "GPU"):
-        return f"wgpu{colon}{index}"
+        return backend_for("gpu") + colon + index
     return "cpu" if kind == "CPU" else device
 
 

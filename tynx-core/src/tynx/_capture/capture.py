@@ -14,11 +14,11 @@ from tynx._capture.program import Program, Value, schedule, used_values
 from tynx._capture.trace import Trace
 from tynx._engine.dispatch import settled
 from tynx._engine.state import current, using
-from tynx._engine.tape import Leaf, Node
+from tynx._engine.tape import Leaf, TapeNode
 from tynx._engine.tensor import Shape, Tensor, root_cell, wrap
 from tynx._errors import CaptureError
 
-Locator = Node | int
+Locator = TapeNode | int
 """A tape node from outside the trace: itself, or the position of the argument that has it."""
 
 
@@ -53,7 +53,7 @@ class Capture:
             if node is not None
         }
 
-        def locator(node: Node) -> Locator:
+        def locator(node: TapeNode) -> Locator:
             return positions.get(id(node), node)
 
         shadows = list(trace.shadows.values())

@@ -220,3 +220,10 @@ class _StaticArguments:
         args = [self._branch(self._positions.get(i), x, tensors) for i, x in enumerate(call[0])]
         kwargs = [self._branch(name, value, tensors) for name, value in call[1].items()]
         return tuple, None, ((tuple, None, tuple(args)), (dict, tuple(call[1]), tuple(kwargs)))
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function that `tynx.compile` wrapped, or this one if it did not."""
+    while isinstance(function, CompiledFunction):
+        function = function._function
+    return function

@@ -13,13 +13,13 @@ from tynx._dim import same, substitute
 from tynx._engine.backward import propagate, reachable
 from tynx._engine.dispatch import buffer_of
 from tynx._engine.state import current
-from tynx._engine.tape import JointNode, Node
+from tynx._engine.tape import JointNode, TapeNode
 from tynx._engine.tensor import Tensor, wrap
 from tynx._primitives import elementwise, sources
 from tynx.backend import Buffer, Executable
 
 
-def outside_sources(trace: Trace, node: Node | None) -> list[Node]:
+def outside_sources(trace: Trace, node: TapeNode | None) -> list[TapeNode]:
     """The older nodes that a gradient from `node` would reach. None do if its tape is spent."""
     nodes = reachable([node], lambda other: not trace.made(other)) if node else []
     if any(other.saved is None for other in nodes if trace.made(other)):
@@ -122,7 +122,7 @@ class CompiledNode(JointNode):
     name = "a compiled function"
 
     def __init__(
-        self, parents: Sequence[Node | None], saved: list[Buffer], compiled: CompiledBackward
+        self, parents: Sequence[TapeNode | None], saved: list[Buffer], compiled: CompiledBackward
     ) -> None:
         super().__init__(parents, saved)
         self._compiled = compiled

@@ -29,7 +29,7 @@ from tynx._engine import aliasing
 from tynx._engine.dispatch import buffer_of, settled
 from tynx._engine.primitive import Primitive
 from tynx._engine.state import current, using
-from tynx._engine.tape import Leaf, Node
+from tynx._engine.tape import Leaf, TapeNode
 from tynx._engine.tensor import Cell, Shape, Tensor, View, root_cell, wrap
 from tynx._engine.transfer import checked_buffer
 from tynx._errors import CaptureError
@@ -108,7 +108,7 @@ class Trace:
         self.host_effects: list[Callable[[], object]] = []
         self.assignments: list[tuple[object, str, object]] = []
         self.tensors: list[weakref.ref[Tensor]] = []
-        self.nodes: weakref.WeakSet[Node] = weakref.WeakSet()
+        self.nodes: weakref.WeakSet[TapeNode] = weakref.WeakSet()
 
     @property
     def device(self) -> Device:
@@ -119,10 +119,10 @@ class Trace:
     def watch(self, tensor: Tensor) -> None:
         self.tensors.append(weakref.ref(tensor))
 
-    def watch_node(self, node: Node) -> None:
+    def watch_node(self, node: TapeNode) -> None:
         self.nodes.add(node)
 
-    def made(self, node: Node) -> bool:
+    def made(self, node: TapeNode) -> bool:
         return node in self.nodes
 
     def constant(self, array: NDArray[Any]) -> Value:
@@ -254,7 +254,7 @@ class Trace:
         else:
             self.grads[leaf] = grad
 
-    def before_backward(self, steps: Collection[Node], targets: Collection[Node]) -> None:
+    def before_backward(self, steps: Collection[TapeNode], targets: Collection[TapeNode]) -> None:
         if not all(map(self.made, steps)):
             self.abandon("backward through operations that ran before the compiled function")
             return
@@ -285,7 +285,7 @@ class Trace:
             object.__setattr__(owner, attribute, value)
             self.guards.exempt(owner, attribute)
             self.assignments.append((owner, attribute, value))
-            if isinstance(value, Node):
+            if isinstance(value, TapeNode):
                 self.nodes.discard(value)
 
     # Leaving the trace

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from tynx._engine.dispatch import apply, buffer_of, settled
-from tynx._engine.state import current, using
+from tynx._engine.state import current, state_lock, using
 from tynx._engine.tape import Leaf
 from tynx._engine.tensor import Tensor, View, local, wrap
 
@@ -53,6 +54,14 @@ def copy_of(tensor: Tensor) -> Tensor:
     tensor = settled(tensor)
     node = tensor._node if current.grad_enabled else None
     return wrap(tensor._cell.buffer, tensor.shape, tensor.dtype, tensor.device, node)
+
+
+def watch_writes(tensors: Iterable[Tensor]) -> Callable[[], bool]:
+    """A function that says whether any of these has been written to since this call."""
+    cells = [tensor._cell for tensor in tensors]
+    with state_lock:
+        versions = [cell.version for cell in cells]
+    return lambda: versions != [cell.version for cell in cells]
 
 
 def assign(target: Tensor, value: Tensor) -> None:

@@ -7,11 +7,13 @@ from typing import Any
 
 from tynx._engine.aliasing import assign, copy_of
 from tynx._engine.state import current, no_grad, set_grad_enabled
-from tynx._engine.tape import Leaf, Node
+from tynx._engine.tape import Leaf, TapeNode
 from tynx._engine.tensor import Tensor
 
 
-def reachable(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
+def reachable(
+    roots: Iterable[TapeNode], stop: Callable[[TapeNode], bool] | None = None
+) -> list[TapeNode]:
     """The nodes that gradients reach from `roots`, oldest first, not passing those that `stop`."""
     seen = set(roots)
     pending = list(seen)
@@ -26,13 +28,13 @@ def reachable(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None)
 
 
 def propagate(
-    seeds: Sequence[tuple[Node, Tensor]],
-    targets: Collection[Node] | None,
+    seeds: Sequence[tuple[TapeNode, Tensor]],
+    targets: Collection[TapeNode] | None,
     *,
     retain_graph: bool,
     create_graph: bool,
     boundary: bool = False,
-) -> dict[Node, Tensor]:
+) -> dict[TapeNode, Tensor]:
     """The gradients that arrive at `targets`, or at every leaf if that is None.
 
     With `boundary`, the walk neither passes the targets nor runs their hooks.
@@ -49,7 +51,7 @@ def propagate(
     if current.trace is not None and not boundary:
         current.trace.before_backward(steps, wanted)
 
-    pending: dict[Node, Any] = {}
+    pending: dict[TapeNode, Any] = {}
     arrived = {}
     with set_grad_enabled(create_graph):
         for node, seed in seeds:
@@ -76,7 +78,7 @@ def propagate(
     return arrived
 
 
-def _accumulate(pending: dict[Node, Any], node: Node, share: Any) -> None:
+def _accumulate(pending: dict[TapeNode, Any], node: TapeNode, share: Any) -> None:
     known = pending.get(node)
     if known is None:
         pending[node] = share

@@ -34,6 +34,17 @@ class _Recorder(threading.local):
 recorder = _Recorder()
 
 
+def is_recording_calls() -> bool:
+    """Whether an exporter wants to be told of composite calls."""
+    return recorder.calls is not None
+
+
+def record_call(call: Composite) -> None:
+    """Tell the exporter of a call, if one is listening."""
+    if recorder.calls is not None:
+        recorder.calls.append(call)
+
+
 def _values(item: Any) -> Any:
     if isinstance(item, tuple | list):
         return tuple(map(_values, item))

@@ -17,14 +17,14 @@ if TYPE_CHECKING:
 _clock = itertools.count()
 
 
-class Node:
+class TapeNode:
     """A step of the backward pass. `order` is greater than any parent's."""
 
     __slots__ = ("__weakref__", "hooks", "order", "parents", "saved")
 
     name = "operation"
 
-    def __init__(self, parents: Sequence[Node | None], saved: list[Buffer]) -> None:
+    def __init__(self, parents: Sequence[TapeNode | None], saved: list[Buffer]) -> None:
         self.order = next(_clock)
         self.parents = parents
         self.hooks: tuple[Callable[[Tensor], Tensor | None], ...] = ()
@@ -54,7 +54,7 @@ class Node:
         return f"<{self.name} backward>"
 
 
-class Leaf(Node):
+class Leaf(TapeNode):
     """Where a gradient ends: the holder of a tensor's `.grad`."""
 
     __slots__ = ("grad",)
@@ -74,7 +74,7 @@ class Leaf(Node):
             current.trace.write_grad(self, grad)
 
 
-class OperationNode(Node):
+class OperationNode(TapeNode):
     """One application of a primitive."""
 
     __slots__ = ("device", "primitive", "settings", "specs")
@@ -125,17 +125,17 @@ class OperationNode(Node):
         ]
 
 
-class JointNode(Node):
+class JointNode(TapeNode):
     """A step with several results. Its gradient is a dict by result, without the unused ones."""
 
     __slots__ = ()
 
-    def result(self, index: int) -> Node:
+    def result(self, index: int) -> TapeNode:
         """The node of one result."""
         return _ResultNode(self, index)
 
 
-class _ResultNode(Node):
+class _ResultNode(TapeNode):
     __slots__ = ("index",)
 
     def __init__(self, joint: JointNode, index: int) -> None:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from tynx._devices import Device
     from tynx._dtypes import DType
     from tynx._engine.primitive import Primitive
-    from tynx._engine.tape import Leaf, Node
+    from tynx._engine.tape import Leaf, TapeNode
     from tynx._methods import TensorMethods as _Methods
     from tynx.backend import Buffer, Settings
 else:
@@ -62,7 +62,7 @@ class Tensor(_Methods):
     _cell: Cell
     """A view's own cell only caches what it derived from its root."""
     _view: View | None
-    _node: Node | None
+    _node: TapeNode | None
     """Where the gradient goes. None unless the tensor requires one."""
     _leaf: Leaf | None
     """Holds `.grad`. It outlives `requires_grad`, as a frozen parameter's gradient does."""
@@ -77,7 +77,7 @@ _allocate: Any = object.__new__
 
 
 def wrap(
-    buffer: Buffer, shape: Shape, dtype: DType, device: Device, node: Node | None = None
+    buffer: Buffer, shape: Shape, dtype: DType, device: Device, node: TapeNode | None = None
 ) -> Tensor:
     """A tensor with a cell of its own."""
     cell = _allocate(Cell)

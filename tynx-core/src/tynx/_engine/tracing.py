@@ -22,9 +22,18 @@ def is_tracing() -> bool:
     return current.trace is not None
 
 
+def is_profiled() -> bool:
+    return current.observer is not None
+
+
 def outside_trace() -> using:
     """A block that runs for real, once. Tensors made in it become slots of the graph."""
     return using(trace=None)
+
+
+def labelled(label: str) -> using:
+    """A block whose operations carry this label, in errors and profiles."""
+    return using(label=label)
 
 
 def graph_break(reason: str) -> None:

@@ -14,7 +14,7 @@ from tynx._dtypes import DType, as_dtype
 from tynx._engine.aliasing import copy_of
 from tynx._engine.dispatch import settled
 from tynx._engine.state import current
-from tynx._engine.tape import Node
+from tynx._engine.tape import TapeNode
 from tynx._engine.tensor import Tensor
 from tynx._engine.transfer import download, upload
 from tynx._errors import ShapeError
@@ -22,12 +22,12 @@ from tynx._ops.promotion import as_type
 from tynx._primitives.movement import reshape
 
 
-class _MoveNode(Node):
+class _MoveNode(TapeNode):
     __slots__ = ("source",)
 
     name = "to"
 
-    def __init__(self, parent: Node, source: Device) -> None:
+    def __init__(self, parent: TapeNode, source: Device) -> None:
         super().__init__((parent,), [])
         self.source = source
 

@@ -8,7 +8,7 @@ from tynx._engine.aliasing import alias, assign, copy_of
 from tynx._engine.backward import add_to_grad
 from tynx._engine.dispatch import settled
 from tynx._engine.state import current, no_grad
-from tynx._engine.tape import Leaf, Node
+from tynx._engine.tape import Leaf, TapeNode
 from tynx._engine.tensor import Tensor, local
 from tynx._engine.tracing import graph_break, set_attribute
 from tynx._errors import DTypeError, ShapeError
@@ -26,7 +26,7 @@ def is_leaf(self: Tensor) -> bool:
     return tensor._node is None or tensor._node is tensor._leaf
 
 
-def grad_fn(self: Tensor) -> Node | None:
+def grad_fn(self: Tensor) -> TapeNode | None:
     """The step of the backward pass that made this tensor, if any."""
     return None if is_leaf(self) else settled(self)._node
 

@@ -76,7 +76,7 @@ def represent(self: Tensor) -> str:
     notes = [
         f"size={self.shape}" if len(self.shape) > 1 and not numel(self) else "",
         "" if self.dtype in ("float32", "int64", "bool") else f"dtype={self.dtype!r}",
-        "" if self.device == "flex" else f"device={str(self.device)!r}",
+        "" if self.device.type == "cpu" else f"device={str(self.device)!r}",
         "requires_grad=True" if self.requires_grad and self.is_leaf else "",
         "" if self.is_leaf else f"grad_fn={self.grad_fn!r}",
     ]

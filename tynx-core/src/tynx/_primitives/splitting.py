@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from tynx._engine import aliasing
 from tynx._engine.dispatch import apply, settled
-from tynx._engine.tape import JointNode, Node
+from tynx._engine.tape import JointNode, TapeNode
 from tynx._engine.tensor import Shape, Tensor
 from tynx._primitives.checks import replaced
 from tynx._primitives.movement import concat, slice_
@@ -21,7 +21,7 @@ class _SplitNode(JointNode):
 
     name = "split"
 
-    def __init__(self, parent: Node, axis: int, shapes: list[Shape]) -> None:
+    def __init__(self, parent: TapeNode, axis: int, shapes: list[Shape]) -> None:
         super().__init__((parent,), [])
         self.axis, self.shapes = axis, shapes
 

@@ -14,13 +14,13 @@ import tynx
 from tynx import Tensor, lora, nn
 from tynx_onnx._commands.labelled import Labelled, fixed_batch
 from tynx_onnx._commands.text import shape_text
-from tynx_onnx._dtypes import FLOATS
 from tynx_onnx._editing.dequantise import dequantise_products
-from tynx_onnx._editing.editor import Editor, retain
 from tynx_onnx._editing.head import _find_head
-from tynx_onnx._imported import Imported
-from tynx_onnx._interface import unknown_name
-from tynx_onnx._model import Model, _constant
+from tynx_onnx._ir.dtypes import FLOATS
+from tynx_onnx._ir.editor import Editor, retain
+from tynx_onnx._ir.interface import unknown_name
+from tynx_onnx._runtime.imported import Imported
+from tynx_onnx._training.model import Model, _constant
 
 Note = Callable[[str], None]
 

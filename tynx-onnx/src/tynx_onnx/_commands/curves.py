@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from tynx import _files
+from tynx.extend import files
 
 Point = tuple[float, float]
 
@@ -40,7 +40,7 @@ def check_format(path: Path) -> None:
 
 def save(path: Path, history: Sequence[Mapping[str, float]]) -> None:
     marks = _panel(history, "loss", 0) + _panel(history, "accuracy", _WIDTH / 2)
-    with _files.replacing(path) as stream:
+    with files.replacing(path) as stream:
         (_write_png if path.suffix == ".png" else _write_svg)(marks, stream)
 
 

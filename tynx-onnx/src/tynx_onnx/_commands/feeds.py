@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tynx import _files
-from tynx_onnx._dtypes import FLOATS, INTEGERS, numpy_dtype
-from tynx_onnx._interface import ValueInfo, unknown_name
+from tynx.extend import files
+from tynx_onnx._ir.dtypes import FLOATS, INTEGERS, numpy_dtype
+from tynx_onnx._ir.interface import ValueInfo, unknown_name
 
 Array: TypeAlias = NDArray[Any]
 
@@ -27,9 +27,9 @@ def read_arrays(path: str) -> Array | dict[str, Array]:
         problem = "is a folder" if os.path.isdir(path) else "does not exist"
         raise FileNotFoundError(f"expected an .npy or .npz file, but {path!r} {problem}")
     with open(path, "rb") as stream:
-        head = stream.read(_files.HEAD_BYTES)
+        head = stream.read(files.HEAD_BYTES)
     if not head.startswith((b"\x93NUMPY", b"PK")):
-        kind = _files.looks_like(head) or "something else"
+        kind = files.looks_like(head) or "something else"
         raise ValueError(f"expected an .npy or .npz file, but {path!r} is {kind}")
     try:
         loaded = np.load(path, allow_pickle=False)

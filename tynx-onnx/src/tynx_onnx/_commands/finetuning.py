@@ -16,15 +16,15 @@ from typing import Any
 import numpy as np
 
 import tynx
-from tynx import _files, optim
-from tynx._trainer.trainer import Trainer
+from tynx import Trainer, optim
+from tynx.extend import files
 from tynx.utils.data import DataLoader
 from tynx_onnx._commands import curves
 from tynx_onnx._commands.classifier import Classifier
 from tynx_onnx._commands.labelled import Labelled, file_digest, read_labelled
 from tynx_onnx._commands.running import is_same_file, prepare
 from tynx_onnx._commands.text import shown
-from tynx_onnx._file.write import _data_files
+from tynx_onnx._reading.write import _data_files
 
 _LARGE_MODEL = 1_000_000
 _HEAD_ALONE_RATE, _SMALL_MODEL_RATE, _NEW_RATE = 1e-2, 3e-3, 2e-3
@@ -91,7 +91,7 @@ def _check_destinations(arguments: argparse.Namespace, output: Path, plot: Path)
     model = Path(arguments.model)
     weights = [model.parent / name for name in _data_files(model)]
     for path in (output, plot):
-        _files.destination(path)
+        files.destination(path)
         if any(is_same_file(path, source) for source in (arguments.data, *weights)):
             raise ValueError(f"{str(path)!r} is an input of this command; write to another file")
     if is_same_file(output, model) and not arguments.overwrite:
@@ -129,7 +129,7 @@ class _Run:
             raise FileNotFoundError(f"--resume: {self.folder} holds no interrupted run")
         self.clear()
         self.folder.mkdir(exist_ok=True)
-        with _files.replacing(record) as stream:
+        with files.replacing(record) as stream:
             stream.write(json.dumps({"format": 1, "settings": settings}, indent=2).encode())
         return False
 

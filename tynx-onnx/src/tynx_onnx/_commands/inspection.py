@@ -9,13 +9,14 @@ import warnings
 from collections import Counter
 from typing import Any
 
-from tynx_onnx._build import Builder
 from tynx_onnx._commands.text import shape_text, shown, table
-from tynx_onnx._file.protos import all_nodes
-from tynx_onnx._file.read import ModelFile
-from tynx_onnx._interface import Interface, ValueInfo
-from tynx_onnx._model import Model
-from tynx_onnx._support import unsupported
+from tynx_onnx._ir.interface import Interface, ValueInfo
+from tynx_onnx._ir.protos import all_nodes
+from tynx_onnx._operators._binding import registry
+from tynx_onnx._reading.importing import Importer
+from tynx_onnx._reading.read import ModelFile
+from tynx_onnx._runtime.support import unsupported
+from tynx_onnx._training.model import Model
 from tynx_onnx._training.report import TrainabilityReport
 
 
@@ -42,7 +43,7 @@ def _described(info: ValueInfo) -> dict[str, Any]:
 def _structure(path: str) -> dict[str, Any]:
     """What can be told of any well-formed model, without reading its weights."""
     with ModelFile(path) as file:
-        proto, built = file.proto, Builder(file)
+        proto, built = file.proto, Importer(file, registry.has_lowering)
     interface = Interface(proto, built.graph.inputs)
     operators = Counter(
         node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 import tynx
+from tynx.extend.data import Table
 from tynx.utils.data import CSVDataset, ImageFolder
-from tynx.utils.data._table import Table
 from tynx_onnx._commands.feeds import Array, as_declared, read_arrays
 from tynx_onnx._commands.text import shape_text
-from tynx_onnx._interface import ValueInfo
+from tynx_onnx._ir.interface import ValueInfo
 
 _LABEL_KEYS = ("y", "label", "labels", "target", "targets", "y_train", "train_labels", "arr_1")
 _INPUT_KEYS = ("x", "images", "features", "inputs", "data", "x_train", "train_images", "arr_0")

@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 
 import tynx
-from tynx import _files, profiler
+from tynx import profiler
+from tynx.extend import files
 from tynx_onnx._commands.feeds import Array, gather_feeds
 from tynx_onnx._commands.text import shape_text, table
-from tynx_onnx._session import Session
+from tynx_onnx._runtime.session import Session
 
 _BENCH_SECONDS = 2.0
 _MIN_RUNS = 5
@@ -32,7 +33,7 @@ def prepare(arguments: argparse.Namespace) -> None:
     tynx.manual_seed(arguments.seed)
 
 
-def is_same_file(first: _files.PathLike, second: _files.PathLike) -> bool:
+def is_same_file(first: files.PathLike, second: files.PathLike) -> bool:
     try:
         return os.path.samefile(first, second)
     except OSError:
@@ -43,7 +44,7 @@ def _check_destinations(arguments: argparse.Namespace, paths: Iterable[str | Non
     texts = [*arguments.inputs, *arguments.input]
     sources = [arguments.model, *texts, *(text.partition("=")[2] for text in texts if "=" in text)]
     for path in filter(None, paths):
-        _files.destination(path)
+        files.destination(path)
         if any(is_same_file(path, source) for source in sources):
             raise ValueError(f"{path!r} is an input of this command; write to another file")
 
@@ -98,7 +99,7 @@ def _save(path: Path, outputs: Mapping[str, Array]) -> None:
     arrays = {n: x if x.dtype.isbuiltin < 2 else x.astype(np.float32) for n, x in outputs.items()}
     if path.suffix == ".npy" and len(arrays) != 1:
         raise ValueError(f"the output holds {len(arrays)} arrays; save them to an .npz")
-    with _files.replacing(path) as stream:
+    with files.replacing(path) as stream:
         if path.suffix == ".npy":
             np.save(stream, next(iter(arrays.values())), allow_pickle=False)
             return

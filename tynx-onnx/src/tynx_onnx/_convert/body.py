@@ -1,7 +1,7 @@
 """Lays out a flat `forward`: which values get a line and a name, and which stay inside another.
 
-A target writes each step once, with a token in place of each operand. What is done here with those
-tokens is the same in every language.
+A target writes each statement once, with a token in place of each operand. What is done here with
+those tokens is the same in every language.
 """
 
 from __future__ import annotations
@@ -14,15 +14,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tynx._capture.program import Value
-from tynx._dim import is_dynamic, same, source
+from tynx.extend.graph import Statement, Value
+from tynx.extend.sizes import is_dynamic, same, source
 from tynx_onnx._convert.helpers import CELLS
 from tynx_onnx._convert.idioms import MOVES
 from tynx_onnx._convert.layers import Layers
 from tynx_onnx._convert.names import Names
 from tynx_onnx._convert.network import Network
 from tynx_onnx._convert.sizes import ATOM, Code, in_terms_of, is_plain, spelled
-from tynx_onnx._traced import Step
 
 BORROW = 99
 """The level of an operand that is only looked at, and so must have a name."""
@@ -40,7 +39,7 @@ _SIZE_NAMES = {3: ("batch", "size", "size"), 4: ("batch", "size", "height", "wid
 @dataclass
 class _Line:
     code: Code
-    steps: int = 1
+    statements: int = 1
     heavy: int = 0
     name: str = ""
     """Set from the start only for what must keep its name: inputs and sizes."""
@@ -55,7 +54,7 @@ class _Line:
 
 
 class Body:
-    """Subclasses write the steps of one language."""
+    """Subclasses write the statements of one language."""
 
     width: int
     """The columns that an expression and its name may take together."""
@@ -63,7 +62,9 @@ class Body:
 
     def __init__(self, network: Network, layers: Layers, names: Names) -> None:
         self.network, self.layers, self.names = network, layers, names
-        self.makers = {value: step for step in network.steps for value in step.outputs}
+        self.makers = {
+            value: statement for statement in network.statements for value in statement.outputs
+        }
         self.parameters = {v: names.claim(name, "input") for v, name in network.inputs.items()}
         self.symbols = {
             symbol: names.claim(_symbol_name(at.name, at.axis), "size")
@@ -79,7 +80,7 @@ class Body:
         for value in network.inputs:
             self._see(value)
 
-    def write(self, step: Step) -> Code:
+    def write(self, statement: Statement) -> Code:
         raise NotImplementedError
 
     def write_stored(self, value: Value) -> Code:
@@ -99,14 +100,18 @@ class Body:
 
     def number(self, value: Value) -> object:
         """The number or the size that a 0-d constant holds, or None."""
-        step = self.makers.get(value)
-        return step.settings["value"] if step and step.name == "full" and not value.shape else None
+        statement = self.makers.get(value)
+        return (
+            statement.settings["value"]
+            if statement and statement.name == "full" and not value.shape
+            else None
+        )
 
     def is_all(self, value: Value, element: float) -> bool:
         """Whether a value is a constant that holds this element alone."""
-        step, entry = self.makers.get(value), self.network.stored.get(value)
-        if step and step.name == "full":
-            return same(step.settings["value"], float(element))
+        statement, entry = self.makers.get(value), self.network.stored.get(value)
+        if statement and statement.name == "full":
+            return same(statement.settings["value"], float(element))
         return entry is not None and not entry.trains and bool((entry.array == element).all())
 
     def size_source(self, size: int) -> tuple[str, dict[str, str]]:
@@ -143,19 +148,21 @@ class Body:
 
     def lay_out(self, result: str) -> tuple[list[tuple[str, str]], str]:
         """The assignments, and the final expression, whose text is `result`."""
-        for step in self.network.steps:
-            line = _Line(self.write(step), heavy=step.name in _HEAVY, role=_role(step))
-            layer = self.layers.applied.get(step.outputs[0])
+        for statement in self.network.statements:
+            line = _Line(
+                self.write(statement), heavy=statement.name in _HEAVY, role=_role(statement)
+            )
+            layer = self.layers.applied.get(statement.outputs[0])
             line.noun = f"{layer.name}_out" if layer and len(layer.name) < 16 else "hidden"
-            self._lines[self._ids[step.outputs[0]]] = line
-            self._see(step.outputs[0])
-            if step.name == "attention":
+            self._lines[self._ids[statement.outputs[0]]] = line
+            self._see(statement.outputs[0])
+            if statement.name == "attention":
                 for value, role in zip(
-                    step.inputs, ("query", "key", "value", "mask"), strict=False
+                    statement.inputs, ("query", "key", "value", "mask"), strict=False
                 ):
                     self._cast_as(value, role)
         last = len(self._ids) + len(self._size_lines)
-        self._lines[last] = _Line(Code(result), steps=0)
+        self._lines[last] = _Line(Code(result), statements=0)
         order = [*(index for group in self._order.values() for index in group), last]
         order = self._needed(order[len(self.parameters) :])
         last_use = {read: at for at, index in enumerate(order) for read in self._reads(index)}
@@ -171,11 +178,11 @@ class Body:
 
     def _cast_as(self, value: Value, role: str) -> None:
         """Name a value after its role, and those that it is a view of."""
-        while step := self.makers.get(value):
+        while statement := self.makers.get(value):
             self._lines[self._ids[value]].role = role
-            if step.name not in MOVES or self._uses[step.inputs[0]] > 1:
+            if statement.name not in MOVES or self._uses[statement.inputs[0]] > 1:
                 break
-            value = step.inputs[0]
+            value = statement.inputs[0]
 
     def _reads(self, index: int) -> list[int]:
         return [int(match[1]) for match in _TOKEN.finditer(self._lines[index].code.text)]
@@ -201,11 +208,14 @@ class Body:
                 is_all = line.code.text == match[0]
                 if is_all or (
                     line.heavy + inner.heavy <= 1
-                    and line.steps + inner.steps <= _MAX_STEPS_IN_LINE
+                    and line.statements + inner.statements <= _MAX_STEPS_IN_LINE
                     and self._length(text) + len(line.likely_name) <= self.width
                 ):
                     line.code = inner.code if is_all else Code(text, line.code.level)
-                    line.steps, line.heavy = line.steps + inner.steps, line.heavy + inner.heavy
+                    line.statements, line.heavy = (
+                        line.statements + inner.statements,
+                        line.heavy + inner.heavy,
+                    )
                     gone.add(read)
         return [index for index in order if index not in gone]
 
@@ -288,10 +298,10 @@ def identifiers(code: str) -> set[str]:
     return set(re.findall(r"(?<![\w])(?<![\w)\]]\.)[A-Za-z_]\w*\b(?!=[^=])", code))
 
 
-def _role(step: Step) -> str:
-    if step.name in ("arange", "lstm"):
-        return "positions" if step.name == "arange" else "states"
-    return {"bool": "mask", "int64": "indices"}.get(step.outputs[0].dtype, "")
+def _role(statement: Statement) -> str:
+    if statement.name in ("arange", "lstm"):
+        return "positions" if statement.name == "arange" else "states"
+    return {"bool": "mask", "int64": "indices"}.get(statement.outputs[0].dtype, "")
 
 
 def _candidates(role: str) -> Iterator[str]:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Any, cast
 
-from tynx._dim import Dim, SizeScope, evaluate, size_max, size_min, source
+from tynx.extend.sizes import Dim, SizeScope, evaluate, size_max, size_min, source
 from tynx_onnx._convert.network import Network
 
 _Range = tuple[float, float]
@@ -18,12 +18,14 @@ _Range = tuple[float, float]
 
 def tighten_sizes(network: Network) -> None:
     tighten = _Tightener(network.scope)
-    for step in network.steps:
-        for value in step.outputs:
+    for statement in network.statements:
+        for value in statement.outputs:
             value.shape = tighten(value.shape)
-    network.steps = [
-        step._replace(settings={name: tighten(setting) for name, setting in step.settings.items()})
-        for step in network.steps
+    network.statements = [
+        statement._replace(
+            settings={name: tighten(setting) for name, setting in statement.settings.items()}
+        )
+        for statement in network.statements
     ]
 
 

@@ -10,23 +10,17 @@ from pathlib import Path
 
 import numpy as np
 
-from tynx._capture.program import Value
-from tynx._dim import is_dynamic
-from tynx._dtypes import int32
+from tynx import int32
+from tynx.extend.graph import Statement, Value
+from tynx.extend.sizes import is_dynamic
 from tynx_onnx._convert import forms, helpers, idioms
 from tynx_onnx._convert.body import float_text, identifiers
-from tynx_onnx._convert.burn_steps import (
-    BurnBody,
-    array,
-    creation_options,
-    tensor_type,
-)
+from tynx_onnx._convert.burn_statements import BurnBody, array, creation_options, tensor_type
 from tynx_onnx._convert.burnpack import dtype_variant, write_burnpack
 from tynx_onnx._convert.layers import Layer, Layers, orient_linear_weights
 from tynx_onnx._convert.names import Names
 from tynx_onnx._convert.network import Network, Stored, rewrite
 from tynx_onnx._convert.sizes import PRODUCT, UNARY, Code, comparison, spelled
-from tynx_onnx._traced import Step
 
 _KEYWORDS = """
     abstract as async await become box break const continue crate do dyn else enum extern false
@@ -139,22 +133,22 @@ def _crate_name(folder: str) -> str:
     return f"{name}_model" if is_taken else name
 
 
-def _is_whole(network: Network, step: Step) -> bool:
-    settings, dtype = step.settings, step.outputs[0].dtype
-    if step.name in ("conv", "conv_input_grad"):
-        kernel = step.inputs[1].shape[2:]
+def _is_whole(network: Network, statement: Statement) -> bool:
+    settings, dtype = statement.settings, statement.outputs[0].dtype
+    if statement.name in ("conv", "conv_input_grad"):
+        kernel = statement.inputs[1].shape[2:]
         fits = len(kernel) <= 3 and not is_dynamic(kernel)
-        return fits and (step.name == "conv" or forms.output_padding(step) is not None)
-    if step.name in ("max_pool", "avg_pool"):
+        return fits and (statement.name == "conv" or forms.output_padding(statement) is not None)
+    if statement.name in ("max_pool", "avg_pool"):
         fits = len(settings["kernel"]) <= 2 and not is_dynamic(settings["kernel"])
-        is_dense = step.name == "max_pool" or set(settings["dilations"]) == {1}
+        is_dense = statement.name == "max_pool" or set(settings["dilations"]) == {1}
         return fits and is_dense and dtype.is_floating_point
-    if step.name == "batch_norm":
-        return forms.has_fixed_statistics(network, step)
-    if step.name == "pad":  # Burn takes the value as a float32.
+    if statement.name == "batch_norm":
+        return forms.has_fixed_statistics(network, statement)
+    if statement.name == "pad":  # Burn takes the value as a float32.
         value = settings["value"]
         return dtype != "bool" and not is_dynamic(value) and (dtype == "float32" or value == 0)
-    return step.name in forms.ALWAYS_WHOLE
+    return statement.name in forms.ALWAYS_WHOLE
 
 
 def _store_bools_as_integers(network: Network) -> None:
@@ -164,34 +158,43 @@ def _store_bools_as_integers(network: Network) -> None:
             twin = Value(value.shape, int32, None)
             network.stored[twin] = Stored(entry.name, entry.array.astype(np.int32), False)
             del network.stored[value]
-            network.steps.insert(0, Step("cast", (twin,), (value,), {"dtype": value.dtype}, ""))
+            network.statements.insert(
+                0, Statement("cast", (twin,), (value,), {"dtype": value.dtype}, "")
+            )
 
 
-def _parts(step: Step) -> Sequence[str] | None:
-    if step.name == "take":
-        return ("weight",) if len(step.inputs[1].shape) == 2 else None
-    if step.name == "batch_norm":
+def _parts(statement: Statement) -> Sequence[str] | None:
+    if statement.name == "take":
+        return ("weight",) if len(statement.inputs[1].shape) == 2 else None
+    if statement.name == "batch_norm":
         return "running_mean", "running_var", "gamma", "beta"
-    return ("gamma", "beta") if step.name == "layer_norm" else ("weight", "bias")
+    return ("gamma", "beta") if statement.name == "layer_norm" else ("weight", "bias")
 
 
 def _declaration(layer: Layer) -> tuple[str, str]:
     """A layer's type, and its config."""
-    step, shape = layer.step, next(iter(layer.parts.values())).shape
+    statement, shape = layer.statement, next(iter(layer.parts.values())).shape
     bias = "" if "bias" in layer.parts else ".with_bias(false)"
-    if step.name == "linear":
+    if statement.name == "linear":
         return "Linear", f"LinearConfig::new({shape[0]}, {shape[1]}){bias}"
-    if step.name == "take":
+    if statement.name == "take":
         return "Embedding", f"EmbeddingConfig::new({shape[0]}, {shape[1]})"
-    if step.name in ("layer_norm", "batch_norm"):
-        kind, eps = step.name.title().replace("_", ""), float_text(step.settings["eps"], "float32")
+    if statement.name in ("layer_norm", "batch_norm"):
+        kind, eps = (
+            statement.name.title().replace("_", ""),
+            float_text(statement.settings["eps"], "float32"),
+        )
         return kind, f"{kind}Config::new({shape[0]})" + f".with_epsilon({eps})" * (eps != "1e-05")
-    kind, config = _convolution(step, shape)
+    kind, config = _convolution(statement, shape)
     return kind, config + bias
 
 
-def _convolution(step: Step, shape: Sequence[int]) -> tuple[str, str]:
-    rank, groups, pads = len(shape) - 2, step.settings["groups"], step.settings["pads_before"]
+def _convolution(statement: Statement, shape: Sequence[int]) -> tuple[str, str]:
+    rank, groups, pads = (
+        len(shape) - 2,
+        statement.settings["groups"],
+        statement.settings["pads_before"],
+    )
 
     def per_axis(values: Sequence[int]) -> str:
         return array(values) if rank > 1 else str(values[0])
@@ -199,21 +202,21 @@ def _convolution(step: Step, shape: Sequence[int]) -> tuple[str, str]:
     def option(name: str, values: Sequence[int], default: int, text: str = "") -> str:
         return "" if set(values) == {default} else f".with_{name}({text or per_axis(values)})"
 
-    if step.name == "conv":
+    if statement.name == "conv":
         kind, channels = f"Conv{rank}d", array([shape[1] * groups, shape[0]])
         channels = channels.strip("[]") if rank == 1 else channels
         sides = ", ".join(map(str, pads if rank == 3 else pads * 2))
         padding = option("padding", pads, 0, f"PaddingConfig{rank}d::Explicit({sides})")
     else:
         kind, channels = f"ConvTranspose{rank}d", array([shape[0], shape[1] * groups])
-        extra = forms.output_padding(step) or ()
+        extra = forms.output_padding(statement) or ()
         padding = option("padding", pads, 0) + option("padding_out", extra, 0)
     return kind, "".join(
         [
             f"{kind}Config::new({channels}, {per_axis(shape[2:])})",
-            option("stride", step.settings["strides"], 1),
+            option("stride", statement.settings["strides"], 1),
             padding,
-            option("dilation", step.settings["dilations"], 1),
+            option("dilation", statement.settings["dilations"], 1),
             option("groups", [groups], 1, str(groups)),
         ]
     )

@@ -7,13 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tynx._capture.builder import settings_key
-from tynx._capture.program import Value
+from tynx.extend.graph import Statement, Value, settings_key
 from tynx_onnx._convert.forms import output_padding
 from tynx_onnx._convert.names import Names
 from tynx_onnx._convert.network import Network, Rewriter, becomes, rewrite
-from tynx_onnx._graph import Node
-from tynx_onnx._traced import Step
+from tynx_onnx._ir.graph import OnnxNode
 from tynx_onnx._training.roles import is_generated
 
 _LEAF = re.compile(
@@ -31,38 +29,38 @@ _KINDS = {
 
 class Layer(NamedTuple):
     name: str
-    step: Step
-    """The first step that applies it."""
+    statement: Statement
+    """The first statement that applies it."""
     parts: dict[str, Value]
     """Its tensors, by the target's names for them."""
 
 
-def operands(step: Step) -> tuple[Value, Sequence[Value]]:
+def operands(statement: Statement) -> tuple[Value, Sequence[Value]]:
     """What a layer is applied to, and its own tensors."""
-    if step.name == "take":
-        return step.inputs[1], step.inputs[:1]
-    return step.inputs[0], step.inputs[1:]
+    if statement.name == "take":
+        return statement.inputs[1], statement.inputs[:1]
+    return statement.inputs[0], statement.inputs[1:]
 
 
 def orient_linear_weights(network: Network, transposed: bool) -> None:
     """Store weights in the target's layout, unless something else reads them as they are."""
     turned: dict[Value, Value] = {}
     wrong_uses: dict[Value, int] = defaultdict(int)
-    for step in network.steps:
-        if step.name == "linear" and step.settings["transposed"] != transposed:
-            wrong_uses[step.inputs[1]] += 1
+    for statement in network.statements:
+        if statement.name == "linear" and statement.settings["transposed"] != transposed:
+            wrong_uses[statement.inputs[1]] += 1
 
-    def rule(rewriter: Rewriter, step: Step) -> Step | None:
-        if step.name != "linear" or step.settings["transposed"] == transposed:
+    def rule(rewriter: Rewriter, statement: Statement) -> Statement | None:
+        if statement.name != "linear" or statement.settings["transposed"] == transposed:
             return None
-        x, weight, *bias = step.inputs
+        x, weight, *bias = statement.inputs
         if weight not in turned:
             if weight in rewriter.stored and rewriter.uses[weight] == wrong_uses[weight]:
                 turned[weight] = rewriter.store(weight, rewriter.stored[weight].array.T)
             else:
                 shape = weight.shape[::-1]
                 turned[weight] = rewriter.emit("permute", [weight], shape, x.dtype, axes=(1, 0))
-        return becomes(step, "linear", [x, turned[weight], *bias], transposed=transposed)
+        return becomes(statement, "linear", [x, turned[weight], *bias], transposed=transposed)
 
     rewrite(network, rule)
 
@@ -70,11 +68,11 @@ def orient_linear_weights(network: Network, transposed: bool) -> None:
 class Layers:
     """The members of the model's class: its layers, and the tensors that belong to none.
 
-    `parts` gives the target's names for a step's tensors, or None if it has no such layer.
+    `parts` gives the target's names for a statement's tensors, or None if it has no such layer.
     """
 
     def __init__(
-        self, network: Network, names: Names, parts: Callable[[Step], Sequence[str] | None]
+        self, network: Network, names: Names, parts: Callable[[Statement], Sequence[str] | None]
     ) -> None:
         self._network, self._names = network, names
         self.applied: dict[Value, Layer] = {}
@@ -83,23 +81,25 @@ class Layers:
         self.paths: dict[Value, str] = {}
         """Each tensor's key in the weights file."""
         known: dict[object, Layer] = {}
-        for step in network.steps:
-            keys = parts(step) if _is_layer(network, step) else None
+        for statement in network.statements:
+            keys = parts(statement) if _is_layer(network, statement) else None
             if keys is None:
                 continue
-            x, own = operands(step)
-            settings = {name: value for name, value in step.settings.items() if name != "size"}
+            x, own = operands(statement)
+            settings = {name: value for name, value in statement.settings.items() if name != "size"}
             # The input's rank picks a batch norm's class, and its size a deconvolution's padding.
-            variant = len(x.shape) if step.name == "batch_norm" else None
-            extra = output_padding(step) if step.name == "conv_input_grad" else None
-            identity = step.name, tuple(own), settings_key(settings), variant, extra
+            variant = len(x.shape) if statement.name == "batch_norm" else None
+            extra = output_padding(statement) if statement.name == "conv_input_grad" else None
+            identity = statement.name, tuple(own), settings_key(settings), variant, extra
             if identity not in known and len(set(own) - self.paths.keys()) == len(own):
-                layer = Layer(self._layer_name(step), step, dict(zip(keys, own, strict=False)))
+                layer = Layer(
+                    self._layer_name(statement), statement, dict(zip(keys, own, strict=False))
+                )
                 known[identity] = layer
                 self.all.append(layer)
                 self.paths |= {value: f"{layer.name}.{key}" for key, value in layer.parts.items()}
             if identity in known:
-                self.applied[step.outputs[0]] = known[identity]
+                self.applied[statement.outputs[0]] = known[identity]
         self.loose: dict[Value, str] = {}
 
     def path(self, value: Value) -> str:
@@ -109,22 +109,26 @@ class Layers:
             kind = "weight" if entry.trains else "constant"
             wanted = entry.name
             if not wanted or is_generated(wanted):
-                labels = (step.label for step in self._network.steps if value in step.inputs)
+                labels = (
+                    statement.label
+                    for statement in self._network.statements
+                    if value in statement.inputs
+                )
                 scope = _scope(self._network.nodes.get(next(labels, "")))
                 wanted = scope and f"{scope}_{kind}"
             name = self._names.claim(wanted, kind)
             self.loose[value] = self.paths[value] = name
         return self.paths[value]
 
-    def _layer_name(self, step: Step) -> str:
-        own = operands(step)[1]
-        own = [*own[2:], *own[:2]] if step.name == "batch_norm" else own
+    def _layer_name(self, statement: Statement) -> str:
+        own = operands(statement)[1]
+        own = [*own[2:], *own[:2]] if statement.name == "batch_norm" else own
         names = [self._network.stored[value].name for value in own]
-        node = self._network.nodes.get(step.label)
-        return self._names.claim(_shared_name(names, node), _KINDS[step.name])
+        node = self._network.nodes.get(statement.label)
+        return self._names.claim(_shared_name(names, node), _KINDS[statement.name])
 
 
-def _shared_name(names: Sequence[str], node: Node | None) -> str:
+def _shared_name(names: Sequence[str], node: OnnxNode | None) -> str:
     """The name of the layer that has these tensors, and came from this node."""
     names = [name for name in names if name and not is_generated(name)]
     for name in names:
@@ -135,7 +139,7 @@ def _shared_name(names: Sequence[str], node: Node | None) -> str:
     return _scope(node)
 
 
-def _scope(node: Node | None) -> str:
+def _scope(node: OnnxNode | None) -> str:
     """A node's name, without what an exporter has made up."""
     if node is None:
         return ""
@@ -145,12 +149,12 @@ def _scope(node: Node | None) -> str:
     return "" if is_generated(scope) else scope
 
 
-def _is_layer(network: Network, step: Step) -> bool:
-    if step.name not in _KINDS:
+def _is_layer(network: Network, statement: Statement) -> bool:
+    if statement.name not in _KINDS:
         return False
-    own = operands(step)[1]
+    own = operands(statement)[1]
     if not all(value in network.stored and all(value.shape) for value in own):
         return False
-    if step.name == "take" and (len(own[0].shape) != 2 or step.settings["axis"]):
+    if statement.name == "take" and (len(own[0].shape) != 2 or statement.settings["axis"]):
         return False
-    return network.stored[own[2 if step.name == "batch_norm" else 0]].trains
+    return network.stored[own[2 if statement.name == "batch_norm" else 0]].trains

@@ -1,4 +1,4 @@
-"""A model as steps over named tensors, and the rewriting of those steps."""
+"""A model as statements over named tensors, and the rewriting of those statements."""
 
 from __future__ import annotations
 
@@ -9,14 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
-from tynx._capture.builder import settings_key
-from tynx._capture.program import Value
-from tynx._dim import Dim, SizeScope
-from tynx._dtypes import DType
-from tynx._engine.tensor import Shape
-from tynx_onnx._errors import ConversionError
-from tynx_onnx._graph import Node
-from tynx_onnx._traced import Axis, Step
+from tynx.extend import DType
+from tynx.extend.graph import Axis, Statement, Value, settings_key
+from tynx.extend.sizes import Dim, Shape, SizeScope
+from tynx_onnx._ir.errors import ConversionError
+from tynx_onnx._ir.graph import OnnxNode
 
 
 class Stored(NamedTuple):
@@ -29,20 +26,20 @@ class Stored(NamedTuple):
 
 @dataclass
 class Network:
-    """Each value is an input, a stored tensor or a step's result. A step's label names its node."""
+    """Each value is an input, a stored tensor or a statement's result. Labels name ONNX nodes."""
 
     inputs: dict[Value, str]
     outputs: list[Value]
     output_names: list[str]
-    steps: list[Step]
+    statements: list[Statement]
     stored: dict[Value, Stored]
     symbols: dict[str, Axis]
     fixed: list[Axis] = field(default_factory=list)
-    """The axes that the file leaves open, but that the steps need at their traced size."""
+    """The axes that the file leaves open, but that the statements need at their traced size."""
     conditions: list[str] = field(default_factory=list)
-    """The guards outside which the steps are not the model."""
-    nodes: dict[str, Node] = field(default_factory=dict)
-    """The file's nodes, by the label that their steps have."""
+    """The guards outside which the statements are not the model."""
+    nodes: dict[str, OnnxNode] = field(default_factory=dict)
+    """The file's nodes, by the label that their statements have."""
 
     @property
     def scope(self) -> SizeScope:
@@ -51,69 +48,73 @@ class Network:
 
     def prune(self) -> None:
         needed, kept = set(self.outputs), []
-        for step in reversed(self.steps):
-            if not needed.isdisjoint(step.outputs):
-                kept.append(step)
-                needed.update(step.inputs)
-        self.steps = kept[::-1]
+        for statement in reversed(self.statements):
+            if not needed.isdisjoint(statement.outputs):
+                kept.append(statement)
+                needed.update(statement.inputs)
+        self.statements = kept[::-1]
         self.stored = {value: entry for value, entry in self.stored.items() if value in needed}
 
     def uses(self) -> Counter[Value]:
-        return Counter([*self.outputs, *(value for step in self.steps for value in step.inputs)])
+        return Counter(
+            [*self.outputs, *(value for statement in self.statements for value in statement.inputs)]
+        )
 
-    def refusal(self, step: Step, problem: str) -> ConversionError:
-        return ConversionError(f"cannot convert {step.label or 'the model'}: {problem}")
+    def refusal(self, statement: Statement, problem: str) -> ConversionError:
+        return ConversionError(f"cannot convert {statement.label or 'the model'}: {problem}")
 
 
-Rule: TypeAlias = "Callable[[Rewriter, Step], Step | Value | None]"
-"""Gives a step to put in the place of one, a value that equals its result, or None."""
+Rule: TypeAlias = "Callable[[Rewriter, Statement], Statement | Value | None]"
+"""Gives a statement to put in the place of one, a value that equals its result, or None."""
 
 
 class Rewriter:
-    """Applies rules to each step in turn, until none has anything to change."""
+    """Applies rules to each statement in turn, until none has anything to change."""
 
     def __init__(self, network: Network, rules: Sequence[Rule]) -> None:
         self.network, self._rules = network, [*rules, Rewriter._repeat]
         self.stored, self.uses = network.stored, network.uses()
-        self._makers: dict[Value, Step] = {}
+        self._makers: dict[Value, Statement] = {}
         self._equals: dict[Value, Value] = {}
-        self._steps: list[Step] = []
+        self._statements: list[Statement] = []
         self._known: dict[object, Value] = {}
         self._label = ""
 
     def run(self) -> None:
-        for step in self.network.steps:
-            self._label = step.label
-            self.add(step)
-        self.network.steps = self._steps
+        for statement in self.network.statements:
+            self._label = statement.label
+            self.add(statement)
+        self.network.statements = self._statements
         self.network.outputs = [self._equals.get(value, value) for value in self.network.outputs]
         self.network.prune()
 
-    def add(self, step: Step) -> Value:
-        step = step._replace(inputs=tuple(self._equals.get(v, v) for v in step.inputs))
+    def add(self, statement: Statement) -> Value:
+        statement = statement._replace(
+            inputs=tuple(self._equals.get(v, v) for v in statement.inputs)
+        )
         for rule in self._rules:
-            simpler = rule(self, step)
+            simpler = rule(self, statement)
             if isinstance(simpler, Value):
-                self._equals[step.outputs[0]] = simpler
-                self.uses[simpler] += self.uses[step.outputs[0]]
+                self._equals[statement.outputs[0]] = simpler
+                self.uses[simpler] += self.uses[statement.outputs[0]]
                 return simpler
             if simpler is not None:
                 return self.add(simpler)
-        self._steps.append(step)
-        self._known[_identity(step)] = step.outputs[0]
-        self._makers.update(dict.fromkeys(step.outputs, step))
-        return step.outputs[0]
+        self._statements.append(statement)
+        self._known[_identity(statement)] = statement.outputs[0]
+        self._makers.update(dict.fromkeys(statement.outputs, statement))
+        return statement.outputs[0]
 
-    def _repeat(self, step: Step) -> Value | None:
-        return None if step.name == "random_uniform" else self._known.get(_identity(step))
+    def _repeat(self, statement: Statement) -> Value | None:
+        return None if statement.name == "random_uniform" else self._known.get(_identity(statement))
 
     def emit(
         self, name: str, inputs: Iterable[Value], shape: Shape, dtype: DType, /, **settings: Any
     ) -> Value:
-        """Add a step ahead of the one that is being rewritten."""
+        """Add a statement ahead of the one that is being rewritten."""
         result = Value(shape, dtype, None)
         self.uses[result] = 1
-        return self.add(Step(name, tuple(inputs), (result,), settings, self._label))
+        return self.add(Statement(name, tuple(inputs), (result,), settings, self._label))
 
     def reshaped(self, value: Value, shape: Shape) -> Value:
         return self.emit("reshape", [value], shape, value.dtype, shape=shape)
@@ -127,21 +128,21 @@ class Rewriter:
         self.stored[value] = self.stored[like]._replace(array=array)
         return value
 
-    def maker(self, value: Value, *names: str) -> Step | None:
-        """The step that made a value, if it is of one of these kinds."""
-        step = self._makers.get(value)
-        return step if step is not None and step.name in names else None
+    def maker(self, value: Value, *names: str) -> Statement | None:
+        """The statement that made a value, if it is of one of these kinds."""
+        statement = self._makers.get(value)
+        return statement if statement is not None and statement.name in names else None
 
-    def only_maker(self, value: Value, *names: str) -> Step | None:
+    def only_maker(self, value: Value, *names: str) -> Statement | None:
         """As `maker`, for a value that is read just once."""
         return self.maker(value, *names) if self.uses[value] == 1 else None
 
     def number(self, value: Value) -> Any:
         """The number or the dynamic size that fills a constant, or None."""
-        while step := self.maker(value, "expand", "reshape"):
-            value = step.inputs[0]
-        if step := self.maker(value, "full"):
-            return step.settings["value"]
+        while statement := self.maker(value, "expand", "reshape"):
+            value = statement.inputs[0]
+        if statement := self.maker(value, "full"):
+            return statement.settings["value"]
         entry = self.stored.get(value)
         if entry is None or entry.trains or not entry.array.size:
             return None
@@ -152,13 +153,15 @@ class Rewriter:
         return first.item() if uniform else None
 
 
-def _identity(step: Step) -> object:
-    return step.name, step.inputs, settings_key(step.settings)
+def _identity(statement: Statement) -> object:
+    return statement.name, statement.inputs, settings_key(statement.settings)
 
 
-def becomes(step: Step, name: str, inputs: Iterable[Value], /, **settings: Any) -> Step:
-    """Another way to compute a step's result."""
-    return Step(name, tuple(inputs), step.outputs, settings, step.label)
+def becomes(
+    statement: Statement, name: str, inputs: Iterable[Value], /, **settings: Any
+) -> Statement:
+    """Another way to compute a statement's result."""
+    return Statement(name, tuple(inputs), statement.outputs, settings, statement.label)
 
 
 def rewrite(network: Network, *rules: Rule) -> None:

@@ -15,23 +15,17 @@ from numpy.typing import NDArray
 from safetensors.numpy import save
 
 import tynx
-from tynx._capture.program import Value
-from tynx._dim import is_dynamic
-from tynx._dtypes import int64
+from tynx import int64
+from tynx.extend.graph import Statement, Value
+from tynx.extend.sizes import is_dynamic
 from tynx_onnx._convert import forms, helpers, idioms
 from tynx_onnx._convert.body import call, identifiers
 from tynx_onnx._convert.layers import Layer, Layers, operands, orient_linear_weights
 from tynx_onnx._convert.layout import wrapped
 from tynx_onnx._convert.names import Names
 from tynx_onnx._convert.network import Network, Rewriter, rewrite
-from tynx_onnx._convert.python_steps import (
-    PythonBody,
-    eps_of,
-    per_axis,
-    window_options,
-)
+from tynx_onnx._convert.python_statements import PythonBody, eps_of, per_axis, window_options
 from tynx_onnx._convert.sizes import OPPOSITES, Code, comparison, spelled
-from tynx_onnx._traced import Step
 
 _KEYWORDS = (*keyword.kwlist, "self")
 _GLOBALS = (
@@ -93,7 +87,7 @@ def write_module(lib: str, network: Network, folder: Path, name: str) -> None:
     state = {path: network.stored[value].array for value, path in layers.paths.items()}
     dtypes = {path: str(value.dtype) for value, path in layers.paths.items()}
     for layer in layers.all:
-        if layer.step.name == "batch_norm":
+        if layer.statement.name == "batch_norm":
             state[f"{layer.name}.num_batches_tracked"] = np.zeros((), np.int64)
     state = {key: np.asarray(array, order="C") for key, array in state.items()}
     (folder / "model.py").write_text(_source(body, forward, state), "ascii", newline="\n")
@@ -106,69 +100,87 @@ def write_module(lib: str, network: Network, folder: Path, name: str) -> None:
         torch.save(tensors, folder / "model.pth")
 
 
-def _is_whole(network: Network, step: Step) -> bool:
-    settings = step.settings
-    if step.name in ("conv", "conv_input_grad", "max_pool", "avg_pool"):
-        kernel = settings.get("kernel") or step.inputs[1].shape[2:]
-        if len(kernel) > 3 or is_dynamic(kernel) or not step.inputs[0].dtype.is_floating_point:
+def _is_whole(network: Network, statement: Statement) -> bool:
+    settings = statement.settings
+    if statement.name in ("conv", "conv_input_grad", "max_pool", "avg_pool"):
+        kernel = settings.get("kernel") or statement.inputs[1].shape[2:]
+        if len(kernel) > 3 or is_dynamic(kernel) or not statement.inputs[0].dtype.is_floating_point:
             return False
-        if step.name == "avg_pool":
+        if statement.name == "avg_pool":
             return set(settings["dilations"]) == {1}
-        return step.name != "conv_input_grad" or forms.output_padding(step) is not None
-    if step.name == "batch_norm":
-        return forms.has_fixed_statistics(network, step)
-    if step.name == "pad":  # PyTorch takes the value as a double.
+        return statement.name != "conv_input_grad" or forms.output_padding(statement) is not None
+    if statement.name == "batch_norm":
+        return forms.has_fixed_statistics(network, statement)
+    if statement.name == "pad":  # PyTorch takes the value as a double.
         return isinstance(settings["value"], float) or abs(settings["value"]) < 1 << 53
-    return step.name in forms.ALWAYS_WHOLE
+    return statement.name in forms.ALWAYS_WHOLE
 
 
-def _unsigned_as_int64(rewriter: Rewriter, step: Step) -> Step | None:
+def _unsigned_as_int64(rewriter: Rewriter, statement: Statement) -> Statement | None:
     """PyTorch stores uint16, uint32 and uint64, but computes little with them."""
-    wide = {value.dtype for value in step.inputs} & {"uint16", "uint32", "uint64"}
-    if not wide or step.name in _MOVES_UNSIGNED:
+    wide = {value.dtype for value in statement.inputs} & {"uint16", "uint32", "uint64"}
+    if not wide or statement.name in _MOVES_UNSIGNED:
         return None
     # These give the same bits, whether the highest one is a sign or not.
-    ignores_sign = step.name in ("add", "sub", "mul", "matmul", "sum", "prod", "cumsum", "where")
-    ignores_sign |= step.name in ("take", "gather", "flip", "pad", "slice_assign", "shift_left")
-    if "uint64" in wide and not (ignores_sign or step.name.startswith("bitwise")):
-        raise rewriter.network.refusal(step, f"PyTorch has no {step.name} for uint64")
+    ignores_sign = statement.name in (
+        "add",
+        "sub",
+        "mul",
+        "matmul",
+        "sum",
+        "prod",
+        "cumsum",
+        "where",
+    )
+    ignores_sign |= statement.name in (
+        "take",
+        "gather",
+        "flip",
+        "pad",
+        "slice_assign",
+        "shift_left",
+    )
+    if "uint64" in wide and not (ignores_sign or statement.name.startswith("bitwise")):
+        raise rewriter.network.refusal(statement, f"PyTorch has no {statement.name} for uint64")
     inputs = [
         rewriter.emit("cast", [x], x.shape, int64, dtype=int64) if x.dtype in wide else x
-        for x in step.inputs
+        for x in statement.inputs
     ]
-    (result,) = step.outputs
+    (result,) = statement.outputs
     if result.dtype not in wide:
-        return step._replace(inputs=tuple(inputs))
-    computed = rewriter.emit(step.name, inputs, result.shape, int64, **step.settings)
-    return Step("cast", (computed,), step.outputs, {"dtype": result.dtype}, step.label)
+        return statement._replace(inputs=tuple(inputs))
+    computed = rewriter.emit(statement.name, inputs, result.shape, int64, **statement.settings)
+    return Statement(
+        "cast", (computed,), statement.outputs, {"dtype": result.dtype}, statement.label
+    )
 
 
-def _parts(step: Step) -> Sequence[str] | None:
-    if step.name == "batch_norm":
-        is_layer = len(step.inputs[0].shape) <= 5
+def _parts(statement: Statement) -> Sequence[str] | None:
+    if statement.name == "batch_norm":
+        is_layer = len(statement.inputs[0].shape) <= 5
         return ("running_mean", "running_var", "weight", "bias") if is_layer else None
     return ("weight", "bias")
 
 
 def _declaration(lib: str, layer: Layer) -> str:
-    step, weight = layer.step, layer.parts["weight"]
+    statement, weight = layer.statement, layer.parts["weight"]
     shape = [str(size) for size in weight.shape]
     dtype = None if weight.dtype == "float32" else f"{lib}.{weight.dtype}"
     bias = None if "bias" in layer.parts else "False"
-    if step.name == "linear":
+    if statement.name == "linear":
         return call("nn.Linear", shape[1], shape[0], bias=bias, dtype=dtype).text
-    if step.name == "take":
+    if statement.name == "take":
         return call("nn.Embedding", *shape, dtype=dtype).text
-    if step.name == "layer_norm":
-        return call("nn.LayerNorm", *shape, eps=eps_of(step), dtype=dtype).text
-    if step.name == "batch_norm":
-        rank = max(len(operands(step)[0].shape) - 2, 1)
-        return call(f"nn.BatchNorm{rank}d", *shape, eps=eps_of(step), dtype=dtype).text
-    channels = [str(weight.shape[1] * step.settings["groups"]), shape[0]]
+    if statement.name == "layer_norm":
+        return call("nn.LayerNorm", *shape, eps=eps_of(statement), dtype=dtype).text
+    if statement.name == "batch_norm":
+        rank = max(len(operands(statement)[0].shape) - 2, 1)
+        return call(f"nn.BatchNorm{rank}d", *shape, eps=eps_of(statement), dtype=dtype).text
+    channels = [str(weight.shape[1] * statement.settings["groups"]), shape[0]]
     kind, channels = (
-        ("Conv", channels) if step.name == "conv" else ("ConvTranspose", channels[::-1])
+        ("Conv", channels) if statement.name == "conv" else ("ConvTranspose", channels[::-1])
     )
-    kernel, options = per_axis(weight.shape[2:]) or "", window_options(step)
+    kernel, options = per_axis(weight.shape[2:]) or "", window_options(statement)
     name = f"nn.{kind}{len(shape) - 2}d"
     return call(name, *channels, kernel, **options, bias=bias, dtype=dtype).text
 
@@ -194,8 +206,8 @@ def _constructor(body: PythonBody) -> list[str]:
 def _result(body: PythonBody, value: Value) -> str:
     # A caller who writes to a result must not change the model.
     origin = value
-    while (step := body.makers.get(origin)) and step.name in idioms.MOVES:
-        origin = step.inputs[0]
+    while (statement := body.makers.get(origin)) and statement.name in idioms.MOVES:
+        origin = statement.inputs[0]
     return (
         f"{body.receiver(value)}.clone()" if origin in body.network.stored else body.operand(value)
     )

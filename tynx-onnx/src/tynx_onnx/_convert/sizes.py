@@ -8,8 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
-from tynx._dim import Dim, hint, same, size_max, size_min, source
-from tynx._engine.tensor import Shape
+from tynx.extend.sizes import Dim, Shape, hint, same, size_max, size_min, source
 
 SUM, PRODUCT, UNARY, ATOM = 6, 7, 8, 10
 """How tightly an expression binds. Comparisons are 1, and the bitwise operators 2 to 5."""

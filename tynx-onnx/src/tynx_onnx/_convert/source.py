@@ -12,20 +12,20 @@ from numpy.typing import NDArray
 
 import tynx
 from tynx import CaptureError, Tensor
-from tynx._capture.program import Value as TracedValue
-from tynx._devices import as_device
+from tynx.extend import as_device
+from tynx.extend.graph import Axis, DynamicAxisError, Traced, trace
+from tynx.extend.graph import Value as TracedValue
 from tynx_onnx._convert.network import Network, Stored
-from tynx_onnx._dtypes import FLOATS, TENSOR_DTYPES
-from tynx_onnx._errors import ConversionError
-from tynx_onnx._file.read import Source
-from tynx_onnx._imported import Imported, import_model
-from tynx_onnx._interface import ValueInfo, unknown_name
-from tynx_onnx._program import Planner
-from tynx_onnx._steps import Block, Environment, Weights
-from tynx_onnx._traced import Axis, DynamicAxisError, Traced, trace
+from tynx_onnx._ir.dtypes import FLOATS, TENSOR_DTYPES
+from tynx_onnx._ir.errors import ConversionError
+from tynx_onnx._ir.interface import ValueInfo, unknown_name
+from tynx_onnx._ir.values import Known, Narrow, as_tensor, describe
+from tynx_onnx._reading.read import Source
+from tynx_onnx._runtime.imported import Imported, import_model
+from tynx_onnx._runtime.interpreter import Block, Environment, Weights
+from tynx_onnx._runtime.runner import Planner
 from tynx_onnx._training.choice import choose
 from tynx_onnx._training.flow import Flow
-from tynx_onnx._values import Known, Narrow, as_tensor, describe
 
 Shapes = Mapping[str, Sequence[int | str]]
 _Shape = list[int | str]
@@ -57,7 +57,9 @@ class _Forward(tynx.nn.Module):
         self.weights = Weights(values, self.backend)
         # Simplifying here would fold batch norm into the convolutions. The trace does the rest.
         planner = Planner(self.graph, self.weights, simplify=False)
-        self.block = Block([planner.step(node) for node in self.graph.nodes], self.graph.outputs)
+        self.block = Block(
+            [planner.instruction(node) for node in self.graph.nodes], self.graph.outputs
+        )
 
     def forward(self, *inputs: Tensor) -> list[Tensor]:
         environment = Environment(self.weights, zip(self.graph.inputs, inputs, strict=True))
@@ -92,7 +94,10 @@ def read_network(source: Source, shapes: Shapes) -> Network:
     for value, weight in traced.weights.items():
         name, trains = forward.described.get(weight.name, ("", False))
         stored[value] = Stored(name, weight.tensor.numpy(), trains)
-    read: list[TracedValue] = [*(v for step in traced.steps for v in step.inputs), *traced.outputs]
+    read: list[TracedValue] = [
+        *(v for statement in traced.statements for v in statement.inputs),
+        *traced.outputs,
+    ]
     for value in read:
         if value.array is not None:
             name = forward.constant_names.get(_identity(value.array), "")
@@ -114,7 +119,7 @@ def read_network(source: Source, shapes: Shapes) -> Network:
         dict(zip(traced.inputs, imported.interface.input_names, strict=True)),
         traced.outputs,
         imported.interface.output_names,
-        traced.steps,
+        traced.statements,
         stored,
         traced.symbols,
         fixed,

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from onnx import NodeProto, TensorProto, helper
 
-from tynx_onnx._editing.editor import Editor
+from tynx_onnx._ir.editor import Editor
 
 
 def dequantise_products(editor: Editor) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto
 
-from tynx_onnx._editing.editor import Editor, retain
-from tynx_onnx._file.protos import all_nodes
+from tynx_onnx._ir.editor import Editor, retain
+from tynx_onnx._ir.protos import all_nodes
 
 _LAYERS = ("Gemm", "MatMul", "Conv")
 # What may stand between the last layer and the output without caring how many classes there are.

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tynx._capture.program import Value
-from tynx_onnx._dtypes import dtype_code
+from tynx.extend.graph import Value
 from tynx_onnx._export.writer import PRINTERS, Operand, Writer, prints
+from tynx_onnx._ir.dtypes import dtype_code
 
 _DIRECT = {
     **{name: name.capitalize() for name in ("abs", "add", "cos", "div", "erf", "exp", "floor")},

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from tynx._capture.program import Value
-from tynx_onnx import _schemas
-from tynx_onnx._dtypes import FLOATS, TENSOR_DTYPES, onnx_spelling
+from tynx.extend.graph import Value
 from tynx_onnx._export.writer import Writer
-from tynx_onnx._graph import Node
-from tynx_onnx._values import Known, Narrow
+from tynx_onnx._ir import schemas
+from tynx_onnx._ir.dtypes import FLOATS, TENSOR_DTYPES, onnx_spelling
+from tynx_onnx._ir.graph import OnnxNode
+from tynx_onnx._ir.values import Known, Narrow
 
 # By the opset from which their meaning has only been extended. Arithmetic and products are absent,
 # since layer norm, GELU and linear layers are recognised in those.
@@ -34,11 +34,11 @@ _LATER_VALUES = {"wrap": 19, "half_pixel_symmetric": 19, "max": 18, "min": 18}
 _NEVER = {"mean", "tf_half_pixel_for_nn"}
 
 
-def _fits(node: Node, inputs: Any, opset: int) -> bool:
+def _fits(node: OnnxNode, inputs: Any, opset: int) -> bool:
     """Whether the node means at this opset what it did in its file."""
     if node.domain or min(node.opset, opset) < _KEPT.get(node.op_type, opset + 1):
         return False
-    schema, attributes = _schemas.find("", node.op_type, opset), node.attributes
+    schema, attributes = schemas.find("", node.op_type, opset), node.attributes
     if schema is None or len(inputs) > schema.max_input or attributes.keys() - schema.attributes:
         return False
     for formal, given in zip(schema.inputs, inputs, strict=False):
@@ -59,7 +59,7 @@ def _fits(node: Node, inputs: Any, opset: int) -> bool:
     return not attributes.get("layout")
 
 
-def print_node(write: Writer, node: Node, inputs: Any, results: Any) -> list[str] | None:
+def print_node(write: Writer, node: OnnxNode, inputs: Any, results: Any) -> list[str] | None:
     """A `Narrow` holds a value of the trace here. The names are those of the first results."""
     results = results[: len(node.outputs)]
     narrow = [each for each in (*inputs, *results) if isinstance(each, Narrow)]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tynx._capture.program import Value
-from tynx._dim import is_dynamic, same
+from tynx.extend.graph import Value
+from tynx.extend.sizes import is_dynamic, same
 from tynx_onnx._export.movement import Shape, pad
 from tynx_onnx._export.writer import Operand, Writer, prints
 

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper
 
-from tynx._capture.program import Value
-from tynx._dim import is_dynamic, same
-from tynx._primitives.checks import replaced
-from tynx_onnx._dtypes import numpy_dtype
+from tynx.extend.graph import Value
+from tynx.extend.sizes import is_dynamic, replaced, same
 from tynx_onnx._export.writer import Operand, Writer, prints
+from tynx_onnx._ir.dtypes import numpy_dtype
 
 Shape = tuple[int, ...]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tynx._capture.program import Value
+from tynx.extend.graph import Value
 from tynx_onnx._export.writer import Writer, prints
 
 # The operator, its gates as positions among PyTorch's, and its attributes.

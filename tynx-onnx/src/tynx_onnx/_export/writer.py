@@ -14,11 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper
 
-from tynx._capture.program import Value
-from tynx._dim import is_dynamic, source
-from tynx_onnx._dtypes import bits, dtype_code, dtype_name, numpy_dtype
-from tynx_onnx._errors import ExportError
-from tynx_onnx._traced import Step, Traced
+from tynx.extend.graph import Statement, Traced, Value
+from tynx.extend.sizes import is_dynamic, source
+from tynx_onnx._ir.dtypes import bits, dtype_code, dtype_name, numpy_dtype
+from tynx_onnx._ir.errors import ExportError
 
 Operand = Value | str
 """A value of the trace, or the name of one in the graph. "" leaves an optional input out."""
@@ -86,13 +85,15 @@ class Writer:
         return sum(math.prod(t.dims) * bits(dtype_name(t.data_type)) // 8 for t, _ in self.payloads)
 
     @contextlib.contextmanager
-    def fixing_no_size(self, step: Step) -> Iterator[None]:
+    def fixing_no_size(self, statement: Statement) -> Iterator[None]:
         """Refuse if the block, which traces more code, needs a dynamic size to have one value."""
         before = set(self._traced.guards)
         yield
         for guard in self._traced.guards.keys() - before:
             if " == " in guard and not guard.startswith("not"):
-                raise ExportError(f"ONNX has no {step.name} with these settings and dynamic sizes")
+                raise ExportError(
+                    f"ONNX has no {statement.name} with these settings and dynamic sizes"
+                )
 
     def begin(self, operands: Iterable[Value]) -> None:
         """Name the nodes that follow after the layer whose weights are among these."""

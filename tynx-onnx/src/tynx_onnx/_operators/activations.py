@@ -6,12 +6,11 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from tynx import Tensor
-from tynx._ops.pointwise import expm1
-from tynx._primitives import activation
-from tynx._primitives import elementwise as each
-from tynx._primitives.elementwise import keep_where
-from tynx._primitives.reduction import argmax
+from tynx import Tensor, expm1
+from tynx.extend import primitives
+from tynx.extend.arrays import keep_where
+from tynx.extend.primitives import argmax
+from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import (
     along,
     as_float,
@@ -22,7 +21,6 @@ from tynx_onnx._operators.common import (
     operand,
     reshaped,
 )
-from tynx_onnx._registry import lowers
 
 _FLOAT32_MAX = 3.4028234663852886e38
 
@@ -34,38 +32,38 @@ def relu(x: Tensor) -> Tensor:
 
 @lowers("Sigmoid")
 def sigmoid(x: Tensor) -> Tensor:
-    return activation.sigmoid(x)
+    return primitives.sigmoid(x)
 
 
 @lowers("Tanh")
 def tanh(x: Tensor) -> Tensor:
-    return each.tanh(x)
+    return primitives.tanh(x)
 
 
 @lowers("Gelu", since=20)
 def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    return activation.gelu(x, approximate=approximate)
+    return primitives.gelu(x, approximate=approximate)
 
 
 @lowers("GeGLU", since=29)
 def geglu(a: Tensor, b: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    return each.mul(gelu(a, approximate=approximate), b)
+    return primitives.mul(gelu(a, approximate=approximate), b)
 
 
 @lowers("Swish", since=24)
 def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return x * activation.sigmoid(x if alpha == 1 else x * alpha)
+    return x * primitives.sigmoid(x if alpha == 1 else x * alpha)
 
 
 @lowers("LeakyRelu")
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return each.where(x > 0, x, x * alpha)
+    return primitives.where(x > 0, x, x * alpha)
 
 
 @lowers("PRelu", since=7)
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
     expect_broadcast("the slope", slope, x.shape)
-    return each.where(x > 0, x, each.mul(x, slope))
+    return primitives.where(x > 0, x, primitives.mul(x, slope))
 
 
 @lowers("PRelu", until=7)
@@ -82,13 +80,15 @@ def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 @lowers("Shrink", since=9)
 def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
     wide = as_float(x)
-    return each.where(wide < -lambd, wide + bias, keep_where(wide > lambd, wide - bias)).to(x.dtype)
+    return primitives.where(wide < -lambd, wide + bias, keep_where(wide > lambd, wide - bias)).to(
+        x.dtype
+    )
 
 
 @lowers("Elu")
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     # The branch that is not taken must stay finite, or its gradient would be NaN.
-    return each.where(x > 0, x, expm1(keep_where(~(x > 0), x)) * alpha)
+    return primitives.where(x > 0, x, expm1(keep_where(~(x > 0), x)) * alpha)
 
 
 @lowers("Selu", since=6)
@@ -107,7 +107,7 @@ def selu_with_short_defaults(x: Tensor, *, alpha: float = 1.6732, gamma: float =
 def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     wide = as_float(x)
     below = expm1(keep_where(~(wide > 0), wide) / alpha) * alpha
-    return each.where(wide > 0, x, below.to(x.dtype))
+    return primitives.where(wide > 0, x, below.to(x.dtype))
 
 
 @lowers("HardSigmoid")
@@ -125,7 +125,7 @@ def hard_swish(x: Tensor) -> Tensor:
 def softplus(x: Tensor) -> Tensor:
     wide = as_float(x)
     positive = wide > 0
-    tail = each.log1p(each.exp(each.where(positive, -wide, wide)))
+    tail = primitives.log1p(primitives.exp(primitives.where(positive, -wide, wide)))
     return (keep_where(positive, wide) + tail).to(x.dtype)
 
 
@@ -137,7 +137,7 @@ def softsign(x: Tensor) -> Tensor:
 @lowers("Mish", since=18)
 def mish(x: Tensor) -> Tensor:
     wide = as_float(x)
-    return (wide * each.tanh(softplus(wide))).to(x.dtype)
+    return (wide * primitives.tanh(softplus(wide))).to(x.dtype)
 
 
 @lowers("Clip", since=11)
@@ -147,8 +147,8 @@ def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | Non
     if not isinstance(low, Tensor) and low == 0:
         x = x.relu()
     elif low is not None:
-        x = each.maximum(x, operand(low, x))
-    return x if high is None else each.minimum(x, operand(high, x))
+        x = primitives.maximum(x, operand(low, x))
+    return x if high is None else primitives.minimum(x, operand(high, x))
 
 
 @lowers("Clip", since=6, until=11)
@@ -175,6 +175,6 @@ def _softmax_like(name: str, function: Callable[..., Tensor], gradient: bool = T
         return reshaped(function(rows, axis=axis), *x.shape)
 
 
-_softmax_like("Softmax", activation.softmax)
-_softmax_like("LogSoftmax", activation.log_softmax)
+_softmax_like("Softmax", primitives.softmax)
+_softmax_like("LogSoftmax", primitives.log_softmax)
 _softmax_like("Hardmax", _hardmax, gradient=False)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Literal
 
+import tynx
 from tynx import Tensor
-from tynx._ops import arithmetic
-from tynx._primitives import elementwise as each
+from tynx.extend import arrays, primitives
+from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import as_float, expect_broadcast, operand, reshaped, widest_float
-from tynx_onnx._registry import lowers
 
 _Binary = Callable[[Tensor, Tensor], Tensor]
 _NUMPY_BROADCASTING = 7
@@ -38,44 +38,44 @@ def _binary(name: str, function: _Binary, *, since: int = 1, moves: bool = False
         lowers(name, until=_NUMPY_BROADCASTING)(_with_old_broadcasting(function))
 
 
-_binary("Add", each.add)
-_binary("Sub", each.sub)
-_binary("Mul", each.mul)
-_binary("Div", each.div)
-_binary("Equal", each.eq, moves=True)
-_binary("Less", each.lt)
-_binary("Greater", lambda a, b: each.lt(b, a))
-_binary("LessOrEqual", each.le, since=12)
-_binary("GreaterOrEqual", lambda a, b: each.le(b, a), since=12)
-_binary("And", each.bitwise_and)
-_binary("Or", each.bitwise_or)
-_binary("Xor", each.bitwise_xor)
-_binary("BitwiseAnd", each.bitwise_and, since=18)
-_binary("BitwiseOr", each.bitwise_or, since=18)
-_binary("BitwiseXor", each.bitwise_xor, since=18)
+_binary("Add", primitives.add)
+_binary("Sub", primitives.sub)
+_binary("Mul", primitives.mul)
+_binary("Div", primitives.div)
+_binary("Equal", primitives.eq, moves=True)
+_binary("Less", primitives.lt)
+_binary("Greater", lambda a, b: primitives.lt(b, a))
+_binary("LessOrEqual", primitives.le, since=12)
+_binary("GreaterOrEqual", lambda a, b: primitives.le(b, a), since=12)
+_binary("And", primitives.bitwise_and)
+_binary("Or", primitives.bitwise_or)
+_binary("Xor", primitives.bitwise_xor)
+_binary("BitwiseAnd", primitives.bitwise_and, since=18)
+_binary("BitwiseOr", primitives.bitwise_or, since=18)
+_binary("BitwiseXor", primitives.bitwise_xor, since=18)
 
 
 @lowers("Not")
 @lowers("BitwiseNot", since=18)
 def invert(x: Tensor) -> Tensor:
-    return each.bitwise_not(x)
+    return primitives.bitwise_not(x)
 
 
 @lowers("BitShift", since=11)
 def bit_shift(x: Tensor, y: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tensor:
-    return each.shift_left(x, y) if direction == "LEFT" else each.shift_right(x, y)
+    return primitives.shift_left(x, y) if direction == "LEFT" else primitives.shift_right(x, y)
 
 
 @lowers("Pow", since=_NUMPY_BROADCASTING)
 def power(x: Tensor, y: Tensor | float) -> Tensor:
     if isinstance(y, Tensor):
         if x.dtype.is_integer and y.dtype.is_integer:
-            return arithmetic.pow(x, y.to(x.dtype))
+            return tynx.pow(x, y.to(x.dtype))
         base = as_float(x) if x.dtype.is_floating_point else x.to(widest_float(x))
-        return each.pow_(base, y.to(base.dtype)).to(x.dtype)
+        return primitives.pow_(base, y.to(base.dtype)).to(x.dtype)
     if x.dtype.is_floating_point or (y >= 0 and isinstance(y, int)):
-        return arithmetic.pow(x, y)
-    return arithmetic.pow(x.to(widest_float(x)), y).to(x.dtype)
+        return tynx.pow(x, y)
+    return tynx.pow(x.to(widest_float(x)), y).to(x.dtype)
 
 
 lowers("Pow", until=_NUMPY_BROADCASTING)(_with_old_broadcasting(power))
@@ -83,25 +83,25 @@ lowers("Pow", until=_NUMPY_BROADCASTING)(_with_old_broadcasting(power))
 
 @lowers("Mod", since=10)
 def mod(a: Tensor, b: Tensor, *, fmod: Literal[0, 1] = 0) -> Tensor:
-    rest = each.rem(a, b)
+    rest = primitives.rem(a, b)
     if fmod:
         return rest
-    rest = each.where((rest != 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+    rest = primitives.where((rest != 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
     if a.dtype.is_floating_point:
         # A zero takes the divisor's sign. Its gradient stays that of `rest`.
-        zero = each.keep_where(b < 0, operand(-0.0, b)) - (rest.detach() - rest)
-        rest = each.where(rest == 0, zero, rest)
+        zero = arrays.keep_where(b < 0, operand(-0.0, b)) - (rest.detach() - rest)
+        rest = primitives.where(rest == 0, zero, rest)
     return rest
 
 
 @lowers("Where", since=9, moves=True)
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return each.where(condition, x, y)
+    return primitives.where(condition, x, y)
 
 
 @lowers("Sum")
 def sum_(first: Tensor, *others: Tensor) -> Tensor:
-    return reduce(each.add, others, first)
+    return reduce(primitives.add, others, first)
 
 
 @lowers("Mean")
@@ -111,9 +111,9 @@ def mean(first: Tensor, *others: Tensor) -> Tensor:
 
 @lowers("Max")
 def max_(first: Tensor, *others: Tensor) -> Tensor:
-    return reduce(each.maximum, others, first)
+    return reduce(primitives.maximum, others, first)
 
 
 @lowers("Min")
 def min_(first: Tensor, *others: Tensor) -> Tensor:
-    return reduce(each.minimum, others, first)
+    return reduce(primitives.minimum, others, first)

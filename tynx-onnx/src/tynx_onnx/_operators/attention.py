@@ -7,14 +7,13 @@ from functools import reduce
 from typing import Literal
 
 from tynx import Tensor
-from tynx._dim import same
-from tynx._primitives import attention as fused
-from tynx._primitives.activation import softmax
-from tynx._primitives.elementwise import add, bitwise_and, keep_where, tanh
-from tynx._primitives.indexing import take
-from tynx._primitives.matmul import matmul, transposed
-from tynx._primitives.movement import concat, slice_axis
+from tynx.extend import primitives
+from tynx.extend.arrays import keep_where, slice_axis, transposed
+from tynx.extend.primitives import add, bitwise_and, concat, matmul, softmax, take, tanh
+from tynx.extend.sizes import same
 from tynx_onnx._operators import reductions
+from tynx_onnx._operators._binding.registry import lowers
+from tynx_onnx._operators._binding.signature import Context
 from tynx_onnx._operators.common import (
     along,
     as_float,
@@ -28,8 +27,6 @@ from tynx_onnx._operators.common import (
     tensor_dtype,
 )
 from tynx_onnx._operators.padding import pad
-from tynx_onnx._registry import lowers
-from tynx_onnx._signature import Context
 
 
 def split_heads(x: Tensor, heads: int | None) -> Tensor:
@@ -85,7 +82,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -
     masks = []
     if bias is not None:
         masks.append(_by_group(reshaped(bias, *(1, 1, 1, 1, *bias.shape)[-4:]), q, k).to(q.dtype))
-    y = fused.attention(_by_group(q, q, k), k, v.to(q.dtype), *masks, scale=float(scale))
+    y = primitives.attention(_by_group(q, q, k), k, v.to(q.dtype), *masks, scale=float(scale))
     return reshaped(y, *q.shape[:3], v.shape[3])
 
 

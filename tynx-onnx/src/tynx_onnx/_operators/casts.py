@@ -8,12 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto
 
-from tynx_onnx import _values
-from tynx_onnx._dtypes import INTEGERS, NARROW_STORAGE, TENSOR_DTYPES, bits, dtype_name, numpy_dtype
+from tynx_onnx._ir.dtypes import (
+    INTEGERS,
+    NARROW_STORAGE,
+    TENSOR_DTYPES,
+    bits,
+    dtype_name,
+    numpy_dtype,
+)
+from tynx_onnx._ir.values import Known, Narrow, Value, as_array, as_stored
+from tynx_onnx._operators._binding.registry import lowers
+from tynx_onnx._operators._binding.signature import Context
 from tynx_onnx._operators.narrow import RoundMode, narrowed, stored
-from tynx_onnx._registry import lowers
-from tynx_onnx._signature import Context
-from tynx_onnx._values import Known, Narrow, Value
 
 _SPECIAL_SPELLINGS = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
 
@@ -44,10 +50,10 @@ def _converted(ctx: Context, x: Value, dtype: str, saturate: int, round_mode: Ro
     if ctx.dtype(0) == dtype:
         return x
     if dtype == "string":
-        return Known(_spelled(_values.as_array(x)), dtype)
+        return Known(_spelled(as_array(x)), dtype)
     if ctx.dtype(0) == "string":
-        x = Known(_parsed(_values.as_array(x), dtype))
-    held = _values.as_stored(x, ctx.device)
+        x = Known(_parsed(as_array(x), dtype))
+    held = as_stored(x, ctx.device)
     # An integer has no gradient, even if it travels as a float.
     values = (
         stored(held).detach() if isinstance(held, Narrow) and "int" in held.dtype else stored(held)

@@ -9,13 +9,11 @@ import numpy as np
 
 import tynx
 from tynx import Tensor
-from tynx._dim import same
-from tynx._dtypes import DType, as_dtype
-from tynx._primitives import movement
-from tynx._primitives.checks import broadcast_shapes, broadcasts_to, replaced
-from tynx._primitives.elementwise import maximum, minimum
-from tynx._primitives.sources import positions, scalar
-from tynx_onnx._dtypes import dtype_name
+from tynx.extend import DType, as_dtype, has_dtype, primitives
+from tynx.extend.arrays import positions, scalar
+from tynx.extend.primitives import maximum, minimum
+from tynx.extend.sizes import broadcast_shapes, broadcasts_to, replaced, same
+from tynx_onnx._ir.dtypes import dtype_name
 
 MICROSOFT = "com.microsoft"
 """The domain of ONNX Runtime's own operators."""
@@ -54,11 +52,11 @@ def expect_broadcast(name: str, x: Tensor, shape: tuple[int, ...]) -> None:
 
 def reshaped(x: Tensor, *shape: int) -> Tensor:
     """`x` in a shape that is given in full. Unlike `Tensor.reshape`, it makes no alias."""
-    return x if same(x.shape, shape) else movement.reshape(x, shape=shape)
+    return x if same(x.shape, shape) else primitives.reshape(x, shape=shape)
 
 
 def permuted(x: Tensor, *axes: int) -> Tensor:
-    return x if axes == tuple(range(x.ndim)) else movement.permute(x, axes=axes)
+    return x if axes == tuple(range(x.ndim)) else primitives.permute(x, axes=axes)
 
 
 def moved(x: Tensor, source: int, destination: int) -> Tensor:
@@ -71,7 +69,7 @@ def moved(x: Tensor, source: int, destination: int) -> Tensor:
 def expanded(x: Tensor, *shape: int) -> Tensor:
     """`x` broadcast together with a shape."""
     shape = broadcast_shapes(x.shape, shape)
-    return x if same(x.shape, shape) else movement.expand(x, shape=shape)
+    return x if same(x.shape, shape) else primitives.expand(x, shape=shape)
 
 
 def along(values: Tensor, axis: int, rank: int) -> Tensor:
@@ -106,7 +104,7 @@ def tensor_dtype(code: int) -> DType:
 
 def widest_float(like: Tensor) -> DType:
     """float64 where `like`'s backend has it."""
-    return tynx.float64 if tynx.float64 in like.device._dtypes else tynx.float32
+    return tynx.float64 if has_dtype(like.device, tynx.float64) else tynx.float32
 
 
 def as_float(x: Tensor) -> Tensor:

@@ -6,10 +6,11 @@ import math
 from typing import Any
 
 from tynx import Tensor
-from tynx._dim import size_max
-from tynx._primitives import convolution, movement
-from tynx._primitives.elementwise import add
-from tynx._primitives.windows import Window
+from tynx.extend import primitives
+from tynx.extend.arrays import Window
+from tynx.extend.primitives import add
+from tynx.extend.sizes import size_max
+from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import along, expect_length, expect_rank, reshaped
 from tynx_onnx._operators.windows import (
     AutoPad,
@@ -19,7 +20,6 @@ from tynx_onnx._operators.windows import (
     split_padding,
     window_over,
 )
-from tynx_onnx._registry import lowers
 
 
 def kernel_of(weight: Tensor, kernel_shape: list[int] | None) -> tuple[int, ...]:
@@ -52,7 +52,7 @@ def conv(
     kernel = kernel_of(weight, kernel_shape)
     window = window_over(spatial_shape(x), kernel, strides, pads, dilations, auto_pad)
     operands = (x, weight) if bias is None else (x, weight, bias)
-    return convolution.conv(*operands, **conv_settings(window, group))
+    return primitives.conv(*operands, **conv_settings(window, group))
 
 
 @lowers("ConvTranspose")
@@ -97,10 +97,10 @@ def conv_transpose(
         after.append(size_max(-uncovered, 0))
         computed.append(length - uncovered if uncovered >= window.strides[axis] else length)
     window = window._replace(pads_after=tuple(after))
-    y = convolution.conv_input_grad(x, weight, size=tuple(computed), **conv_settings(window, group))
+    y = primitives.conv_input_grad(x, weight, size=tuple(computed), **conv_settings(window, group))
     if computed != wanted:
         missing = (want - have for want, have in zip(wanted, computed, strict=True))
-        y = movement.pad(y, before=(0,) * y.ndim, after=(0, 0, *missing), value=0.0)
+        y = primitives.pad(y, before=(0,) * y.ndim, after=(0, 0, *missing), value=0.0)
     return y if bias is None else add(y, along(bias, 1, y.ndim))
 
 

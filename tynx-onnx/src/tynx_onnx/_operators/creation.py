@@ -10,18 +10,18 @@ from numpy.typing import NDArray
 
 import tynx
 from tynx import Tensor
-from tynx._dim import is_dynamic
-from tynx._primitives.elementwise import where
-from tynx_onnx._dtypes import NARROW_STORAGE, array_dtype_name
+from tynx.extend.primitives import where
+from tynx.extend.sizes import is_dynamic
+from tynx_onnx._ir.dtypes import NARROW_STORAGE, array_dtype_name
+from tynx_onnx._ir.values import Narrow
+from tynx_onnx._operators._binding.registry import lowers
+from tynx_onnx._operators._binding.signature import Context
 from tynx_onnx._operators.common import (
     axis_of,
     counting,
     expect_rank,
     tensor_dtype,
 )
-from tynx_onnx._registry import lowers
-from tynx_onnx._signature import Context
-from tynx_onnx._values import Narrow
 
 
 @lowers("ConstantOfShape", since=9)

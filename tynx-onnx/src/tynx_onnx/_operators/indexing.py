@@ -7,14 +7,11 @@ from typing import Literal
 
 import tynx
 from tynx import Tensor
-from tynx._dim import same
-from tynx._ops.subscripts import from_front
-from tynx._primitives import movement
-from tynx._primitives.checks import replaced
-from tynx._primitives.elementwise import keep_where, where
-from tynx._primitives.indexing import gather, scatter, spread, take
-from tynx._primitives.movement import slice_axis
-from tynx._primitives.sources import positions
+from tynx.extend import primitives
+from tynx.extend.arrays import from_front, keep_where, positions, slice_axis, spread
+from tynx.extend.primitives import gather, scatter, take, where
+from tynx.extend.sizes import replaced, same
+from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import (
     along,
     as_float,
@@ -24,7 +21,6 @@ from tynx_onnx._operators.common import (
     expect_rank,
     reshaped,
 )
-from tynx_onnx._registry import lowers
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
@@ -61,7 +57,7 @@ def _addressed(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     sizes, rank = replaced(indices.shape, axis, x.shape[axis]), x.ndim
     if same(sizes, x.shape):
         return x
-    return movement.slice_(x, starts=(0,) * rank, sizes=sizes, steps=(1,) * rank)
+    return primitives.slice_(x, starts=(0,) * rank, sizes=sizes, steps=(1,) * rank)
 
 
 @lowers("GatherElements", since=11, moves=True)
@@ -109,7 +105,7 @@ def scatter_elements(
     written = _scattered(corner, _from_front(indices, x.shape[axis]), updates, axis, reduction)
     if corner is x:
         return written
-    return movement.slice_assign(x, written, starts=(0,) * x.ndim, steps=(1,) * x.ndim)
+    return primitives.slice_assign(x, written, starts=(0,) * x.ndim, steps=(1,) * x.ndim)
 
 
 def _rows_at(x: Tensor, indices: Tensor, batch_dims: int) -> tuple[Tensor, Tensor]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tynx import Tensor
 from tynx_onnx._operators import activations, shapes
+from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import along, constant, expect_length, expect_rank
-from tynx_onnx._registry import lowers
 
 
 @lowers("Affine")

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from tynx import Tensor
-from tynx._ops import linalg
-from tynx._ops.einsum import einsum
-from tynx._primitives.elementwise import add, keep_where, where
-from tynx._primitives.indexing import gather
-from tynx._primitives.matmul import transposed
-from tynx._primitives.reduction import argmax
-from tynx._primitives.sources import filled
+import tynx
+from tynx import Tensor, einsum
+from tynx.extend.arrays import filled, keep_where, transposed
+from tynx.extend.primitives import add, argmax, gather, where
+from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import as_float, counting, expanded, expect_broadcast, expect_rank
-from tynx_onnx._registry import lowers
 
 
 @lowers("MatMul")
 def mat_mul(a: Tensor, b: Tensor) -> Tensor:
-    return linalg.matmul(a, b)
+    return tynx.matmul(a, b)
 
 
 @lowers("Gemm", ignores=("broadcast",))
@@ -31,7 +27,7 @@ def gemm(
     transB: int = 0,
 ) -> Tensor:
     expect_rank("B", b, 2)
-    y = linalg.matmul(transposed(a) if transA and a.ndim > 1 else a, transposed(b) if transB else b)
+    y = tynx.matmul(transposed(a) if transA and a.ndim > 1 else a, transposed(b) if transB else b)
     if c is not None:
         expect_broadcast("C", c, y.shape)
     if alpha == 1 and (c is None or beta == 1):

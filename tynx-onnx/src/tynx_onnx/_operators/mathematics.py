@@ -7,11 +7,10 @@ from collections.abc import Callable
 
 import tynx
 from tynx import Tensor
-from tynx._ops import pointwise
-from tynx._primitives import elementwise as each
+from tynx.extend import primitives
+from tynx_onnx._ir.values import Narrow
+from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import as_float
-from tynx_onnx._registry import lowers
-from tynx_onnx._values import Narrow
 
 
 def _unary(
@@ -22,34 +21,38 @@ def _unary(
         return function(x)
 
 
-_unary("Abs", each.abs_)
-_unary("Neg", each.neg)
-_unary("Exp", each.exp)
-_unary("Log", each.log)
-_unary("Log1p", each.log1p, since=29)
-_unary("Sqrt", each.sqrt)
-_unary("Sin", each.sin, since=7)
-_unary("Cos", each.cos, since=7)
-_unary("Expm1", pointwise.expm1, since=29)
-_unary("Tan", pointwise.tan, since=7)
-_unary("Asin", pointwise.asin, since=7)
-_unary("Acos", pointwise.acos, since=7)
-_unary("Atan", pointwise.atan, since=7)
-_unary("Sinh", pointwise.sinh, since=9)
-_unary("Cosh", pointwise.cosh, since=9)
-_unary("Asinh", pointwise.asinh, since=9)
-_unary("Acosh", pointwise.acosh, since=9)
-_unary("Atanh", pointwise.atanh, since=9)
-_unary("Sign", lambda x: each.where(x == x, pointwise.sign(x), x.detach()), since=9, gradient=False)
+_unary("Abs", primitives.abs_)
+_unary("Neg", primitives.neg)
+_unary("Exp", primitives.exp)
+_unary("Log", primitives.log)
+_unary("Log1p", primitives.log1p, since=29)
+_unary("Sqrt", primitives.sqrt)
+_unary("Sin", primitives.sin, since=7)
+_unary("Cos", primitives.cos, since=7)
+_unary("Expm1", tynx.expm1, since=29)
+_unary("Tan", tynx.tan, since=7)
+_unary("Asin", tynx.asin, since=7)
+_unary("Acos", tynx.acos, since=7)
+_unary("Atan", tynx.atan, since=7)
+_unary("Sinh", tynx.sinh, since=9)
+_unary("Cosh", tynx.cosh, since=9)
+_unary("Asinh", tynx.asinh, since=9)
+_unary("Acosh", tynx.acosh, since=9)
+_unary("Atanh", tynx.atanh, since=9)
+_unary(
+    "Sign", lambda x: primitives.where(x == x, tynx.sign(x), x.detach()), since=9, gradient=False
+)
 _unary("Reciprocal", lambda x: 1 / x)
-_unary("Floor", each.floor, gradient=False)
-_unary("Ceil", lambda x: -each.floor(-x), gradient=False)
-_unary("Round", each.round_, since=11, gradient=False)
+_unary("Floor", primitives.floor, gradient=False)
+_unary("Ceil", lambda x: -primitives.floor(-x), gradient=False)
+_unary("Round", primitives.round_, since=11, gradient=False)
 
 
 @lowers("Erf", since=9)
 def erf(x: Tensor) -> Tensor:
-    return each.erf(x) if x.dtype.is_floating_point else each.erf(as_float(x)).to(x.dtype)
+    return (
+        primitives.erf(x) if x.dtype.is_floating_point else primitives.erf(as_float(x)).to(x.dtype)
+    )
 
 
 @lowers("IsNaN", since=9)

@@ -6,14 +6,13 @@ from typing import Literal
 
 import tynx
 from tynx import Tensor
-from tynx._primitives.elementwise import add, sqrt
-from tynx._primitives.indexing import take
-from tynx._primitives.matmul import transposed
+from tynx.extend.arrays import transposed
+from tynx.extend.primitives import add, sqrt, take
 from tynx_onnx._operators import activations, convolution, linear, normalization
+from tynx_onnx._operators._binding.registry import lowers
+from tynx_onnx._operators._binding.signature import Context
 from tynx_onnx._operators.common import MICROSOFT, as_float, counting, expect_rank, moved
 from tynx_onnx._operators.windows import AutoPad
-from tynx_onnx._registry import lowers
-from tynx_onnx._signature import Context
 
 Activation = Literal["Relu", "Tanh", "Sigmoid", "LeakyRelu", "HardSigmoid", "Clip", ""]
 

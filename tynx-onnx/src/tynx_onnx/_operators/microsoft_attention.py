@@ -8,12 +8,11 @@ from typing import Literal
 
 import tynx
 from tynx import Tensor
-from tynx._dim import size_max
-from tynx._primitives.activation import softmax
-from tynx._primitives.elementwise import add
-from tynx._primitives.indexing import scatter, take
-from tynx._primitives.movement import concat, slice_axis
-from tynx._primitives.sources import zeros_as
+from tynx.extend.arrays import slice_axis, zeros_as
+from tynx.extend.primitives import add, concat, scatter, softmax, take
+from tynx.extend.sizes import size_max
+from tynx_onnx._operators._binding.registry import lowers
+from tynx_onnx._operators._binding.signature import Context
 from tynx_onnx._operators.attention import (
     as_bias,
     attend,
@@ -39,8 +38,6 @@ from tynx_onnx._operators.microsoft_quantization import integer_product_to_float
 from tynx_onnx._operators.normalization import rms_norm
 from tynx_onnx._operators.padding import pad
 from tynx_onnx._operators.shapes import pieces
-from tynx_onnx._registry import lowers
-from tynx_onnx._signature import Context
 
 
 def _scale(scale: float, q: Tensor) -> float:

@@ -8,17 +8,15 @@ from typing import Any, Literal
 
 import tynx
 from tynx import Tensor
-from tynx._ops.subscripts import from_front
-from tynx._primitives.elementwise import add, keep_where, mul, where
-from tynx._primitives.indexing import take
-from tynx._primitives.matmul import transposed
-from tynx._primitives.movement import slice_axis
-from tynx._primitives.sources import zeros_as
+from tynx.extend.arrays import from_front, keep_where, slice_axis, transposed, zeros_as
+from tynx.extend.primitives import add, mul, take, where
+from tynx_onnx._ir.values import Narrow
 from tynx_onnx._operators import activations, pooling, recurrent, shapes
+from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import MICROSOFT, along, axis_of, expect_length, moved, reshaped
+from tynx_onnx._operators.gguf import fields
 from tynx_onnx._operators.microsoft import biased
 from tynx_onnx._operators.narrow import stored
-from tynx_onnx._operators.packed import fields
 from tynx_onnx._operators.quantization import (
     dequantize,
     dynamic_quantize,
@@ -27,8 +25,6 @@ from tynx_onnx._operators.quantization import (
     product_scale,
     requantized,
 )
-from tynx_onnx._registry import lowers
-from tynx_onnx._values import Narrow
 
 
 @lowers("MatMulNBits", domain=MICROSOFT, ignores=("accuracy_level",))

@@ -10,11 +10,11 @@ import numpy as np
 
 import tynx
 from tynx import Tensor
-from tynx._primitives.elementwise import keep_where, log, round_, where
-from tynx._primitives.indexing import take
-from tynx_onnx._dtypes import NARROW_STORAGE, bits, numpy_dtype
+from tynx.extend.arrays import keep_where
+from tynx.extend.primitives import log, round_, take, where
+from tynx_onnx._ir.dtypes import NARROW_STORAGE, bits, numpy_dtype
+from tynx_onnx._ir.values import Narrow
 from tynx_onnx._operators.common import as_float, clamped, constant, operand
-from tynx_onnx._values import Narrow
 
 RoundMode = Literal["up", "down", "nearest"]
 

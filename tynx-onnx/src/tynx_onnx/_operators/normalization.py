@@ -7,10 +7,12 @@ from typing import Literal
 
 import tynx
 from tynx import Tensor
-from tynx._primitives import normalization, pooling
-from tynx._primitives.elementwise import keep_where, sqrt
-from tynx._primitives.sources import filled, zeros_as
+from tynx.extend import primitives
+from tynx.extend.arrays import filled, keep_where, zeros_as
+from tynx.extend.primitives import sqrt
 from tynx_onnx._operators import reductions
+from tynx_onnx._operators._binding.registry import lowers
+from tynx_onnx._operators._binding.signature import Context
 from tynx_onnx._operators.common import (
     along,
     as_float,
@@ -21,8 +23,6 @@ from tynx_onnx._operators.common import (
     reshaped,
     tensor_dtype,
 )
-from tynx_onnx._registry import lowers
-from tynx_onnx._signature import Context
 
 
 def moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -67,14 +67,14 @@ def batch_norm(
         pairs = zip(operands[:2], current, strict=True)
         statistics = [old * momentum + new * (1 - momentum) for old, new in pairs] + current
         operands[:2] = current
-    y = normalization.batch_norm(wide, *operands, eps=float(epsilon)).to(x.dtype)
+    y = primitives.batch_norm(wide, *operands, eps=float(epsilon)).to(x.dtype)
     return reshaped(y, *shape), *(reshaped(s, *mean.shape).to(mean.dtype) for s in statistics)
 
 
 def standardised(x: Tensor, epsilon: float) -> Tensor:
     """`x` with mean 0 and variance 1 along its last axis."""
     ones = filled(x.shape[-1:], 1, x.dtype, x.device)
-    return normalization.layer_norm(x, ones, zeros_as(ones), eps=float(epsilon))
+    return primitives.layer_norm(x, ones, zeros_as(ones), eps=float(epsilon))
 
 
 def layer_normalised(
@@ -89,7 +89,7 @@ def layer_normalised(
         normal = reshaped(standardised(as_float(rows), epsilon), *x.shape)
         return (normal * as_float(affine[0]) + as_float(affine[1])).to(x.dtype)
     affine = [reshaped(expanded(values, *size), rows.shape[-1]) for values in affine]
-    return reshaped(normalization.layer_norm(rows, *affine, eps=float(epsilon)), *x.shape)
+    return reshaped(primitives.layer_norm(rows, *affine, eps=float(epsilon)), *x.shape)
 
 
 # Before opset 17 this was ONNX Runtime's own operator, in the default domain.
@@ -186,7 +186,7 @@ def local_response_norm(
 ) -> Tensor:
     wide = as_float(x)
     squares = reshaped(wide * wide, x.shape[0], 1, _channels(x), math.prod(x.shape[2:]))
-    means = pooling.avg_pool(
+    means = primitives.avg_pool(
         squares,
         kernel=(size, 1),
         strides=(1, 1),

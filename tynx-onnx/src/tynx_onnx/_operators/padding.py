@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Literal
 
 from tynx import Tensor
-from tynx._dim import same, size_max
-from tynx._primitives import movement
-from tynx._primitives.checks import replaced
-from tynx._primitives.indexing import take
-from tynx._primitives.sources import fit
+from tynx.extend import arrays, primitives
+from tynx.extend.arrays import fit
+from tynx.extend.primitives import take
+from tynx.extend.sizes import replaced, same, size_max
+from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import (
     axes_of,
     clamped,
@@ -18,7 +18,6 @@ from tynx_onnx._operators.common import (
     expect_length,
     reshaped,
 )
-from tynx_onnx._registry import lowers
 
 Mode = Literal["constant", "edge", "reflect", "wrap"]
 
@@ -44,13 +43,13 @@ def _extended(x: Tensor, axis: int, before: int, after: int, mode: Mode) -> Tens
     # Copying slices is many times faster than looking up each element.
     def border(count: int, from_end: bool) -> Tensor:
         if mode == "edge":
-            edge = movement.slice_axis(x, axis, size - 1 if from_end else 0, 1)
-            return movement.expand(edge, shape=replaced(x.shape, axis, count))
-        part = movement.slice_axis(x, axis, size - count - inset if from_end else inset, count)
-        return movement.flip(part, axes=(axis,)) if mode == "reflect" else part
+            edge = arrays.slice_axis(x, axis, size - 1 if from_end else 0, 1)
+            return primitives.expand(edge, shape=replaced(x.shape, axis, count))
+        part = arrays.slice_axis(x, axis, size - count - inset if from_end else inset, count)
+        return primitives.flip(part, axes=(axis,)) if mode == "reflect" else part
 
     wraps = mode == "wrap"
-    return movement.concat(border(before, wraps), x, border(after, not wraps), axis=axis)
+    return primitives.concat(border(before, wraps), x, border(after, not wraps), axis=axis)
 
 
 @lowers("Pad", since=2, moves=True)
@@ -77,7 +76,7 @@ def pad(
             kept = x.shape[axis] - start - dropped
             if kept < 0:  # The crop reaches into the other side's padding.
                 start, kept, before[axis], after[axis] = 0, 0, shape[axis], 0
-            x = movement.slice_axis(x, axis, start, kept)
+            x = arrays.slice_axis(x, axis, start, kept)
             before[axis], after[axis] = size_max(before[axis], 0), size_max(after[axis], 0)
     padded = [axis for axis in chosen if not same(before[axis] + after[axis], 0)]
     if mode != "constant":
@@ -86,9 +85,9 @@ def pad(
         return x
     if isinstance(value, Tensor) and value.shape != (0,):
         canvas = expanded(reshaped(value), *shape)
-        return movement.slice_assign(canvas, x, starts=tuple(before), steps=(1,) * x.ndim)
+        return primitives.slice_assign(canvas, x, starts=tuple(before), steps=(1,) * x.ndim)
     fill = fit(0 if isinstance(value, Tensor) else value, x.dtype)
-    return movement.pad(x, before=tuple(before), after=tuple(after), value=fill) if padded else x
+    return primitives.pad(x, before=tuple(before), after=tuple(after), value=fill) if padded else x
 
 
 @lowers("Pad", until=2, moves=True)

@@ -6,13 +6,13 @@ import math
 from typing import Literal
 
 from tynx import Tensor
-from tynx._dim import same, size_max, size_min
-from tynx._primitives import pooling
-from tynx._primitives.indexing import gather, scatter
-from tynx._primitives.reduction import argmax
-from tynx._primitives.sources import filled, zeros_as
-from tynx._primitives.windows import Window
+from tynx.extend import primitives
+from tynx.extend.arrays import Window, filled, zeros_as
+from tynx.extend.primitives import argmax, gather, scatter
+from tynx.extend.sizes import same, size_max, size_min
 from tynx_onnx._operators import reductions
+from tynx_onnx._operators._binding.registry import lowers
+from tynx_onnx._operators._binding.signature import Context
 from tynx_onnx._operators.common import (
     as_float,
     counting,
@@ -22,8 +22,6 @@ from tynx_onnx._operators.common import (
     reshaped,
 )
 from tynx_onnx._operators.windows import AutoPad, rounded_up, spatial_shape, window_over
-from tynx_onnx._registry import lowers
-from tynx_onnx._signature import Context
 
 
 def _spatial_axes(x: Tensor) -> tuple[int, ...]:
@@ -82,7 +80,7 @@ def max_pool(
     size = spatial_shape(x)
     window = window_over(size, kernel_shape, strides, pads, dilations, auto_pad)
     window = rounded_up(window, size) if ceil_mode else window
-    y = pooling.max_pool(x, **window._asdict())
+    y = primitives.max_pool(x, **window._asdict())
     return y, _positions_of_maxima(x, y, window, bool(storage_order)) if ctx.wants(1) else None
 
 
@@ -107,7 +105,7 @@ def average_pool(
     if count_include_pad and max(window.dilations) > 1:
         # ONNX's reference also counts the overhang of `ceil_mode`. PyTorch doesn't, and its
         # exports rely on that, but it has no dilated form.
-        return pooling.avg_pool(x, **window._asdict())
+        return primitives.avg_pool(x, **window._asdict())
     if count_include_pad:
         after = list(zip(window.pads_after, asked.pads_after, strict=True))
         counted = tuple(
@@ -117,11 +115,11 @@ def average_pool(
         beyond = tuple(size_max(used - given, 0) for used, given in after)
         uncounted = window._replace(pads_before=(0,) * len(size), pads_after=beyond)
     if all(same(amount, 0) for amount in uncounted.pads_before + uncounted.pads_after):
-        return pooling.avg_pool(x, **window._asdict())
+        return primitives.avg_pool(x, **window._asdict())
     wide = as_float(x)
     ones = filled((1, 1, *counted), 1, wide.dtype, x.device)
-    shares = pooling.avg_pool(ones, **uncounted._asdict())
-    return (pooling.avg_pool(wide, **window._asdict()) / shares).to(x.dtype)
+    shares = primitives.avg_pool(ones, **uncounted._asdict())
+    return (primitives.avg_pool(wide, **window._asdict()) / shares).to(x.dtype)
 
 
 @lowers("LpPool")
@@ -139,7 +137,7 @@ def lp_pool(
     size = spatial_shape(x)
     window = window_over(size, kernel_shape, strides, pads, dilations, auto_pad)
     window = rounded_up(window, size) if ceil_mode else window
-    means = pooling.avg_pool(as_float(x).abs() ** p, **window._asdict())
+    means = primitives.avg_pool(as_float(x).abs() ** p, **window._asdict())
     return reductions.root(means * math.prod(kernel_shape), p).to(x.dtype)
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import tynx
 from tynx import Tensor
-from tynx._primitives import convolution, movement
-from tynx._primitives.checks import replaced
-from tynx._primitives.elementwise import keep_where, maximum, minimum, round_
-from tynx._primitives.matmul import matmul_integer, transposed
-from tynx._primitives.sources import zeros_as
-from tynx._primitives.windows import Window
-from tynx_onnx._dtypes import dtype_name
+from tynx.extend import arrays, primitives
+from tynx.extend.arrays import Window, keep_where, transposed, zeros_as
+from tynx.extend.primitives import matmul_integer, maximum, minimum, round_
+from tynx.extend.sizes import replaced
+from tynx_onnx._ir.dtypes import dtype_name
+from tynx_onnx._ir.values import Narrow
 from tynx_onnx._operators import reductions
+from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import (
     MICROSOFT,
     along,
@@ -29,8 +29,6 @@ from tynx_onnx._operators.common import (
 from tynx_onnx._operators.convolution import conv_settings, kernel_of
 from tynx_onnx._operators.narrow import integer_range, narrowed, stored, straight_through
 from tynx_onnx._operators.windows import AutoPad, spatial_shape, window_over
-from tynx_onnx._registry import lowers
-from tynx_onnx._values import Narrow
 
 # float32 adds this many products of 8-bit differences without rounding.
 _EXACT_TERMS = 2**24 // 255**2
@@ -58,7 +56,7 @@ def per_element(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Te
     columns = reshaped(values, *replaced(wanted, axis, blocks, 1))
     repeated = expanded(columns, *replaced(wanted, axis, blocks, block_size))
     whole = reshaped(repeated, *replaced(wanted, axis, blocks * block_size))
-    return whole if length % block_size == 0 else movement.slice_axis(whole, axis, 0, length)
+    return whole if length % block_size == 0 else arrays.slice_axis(whole, axis, 0, length)
 
 
 @lowers("QuantizeLinear", since=10, gradient=(0,))
@@ -182,7 +180,7 @@ def quantized_product(
 def _float_conv(x: Tensor, w: Tensor, x_zero: Tensor, w_zero: Tensor, **settings: Any) -> Tensor:
     """The sums of an integer convolution, to float32's precision."""
     weight = w.float() - per_element(w_zero.float(), w, 0)
-    return round_(convolution.conv(x.float() - reshaped(x_zero).float(), weight, **settings))
+    return round_(primitives.conv(x.float() - reshaped(x_zero).float(), weight, **settings))
 
 
 def _exact_conv(
@@ -198,7 +196,7 @@ def _exact_conv(
     counts, x_zero = window.counts(size), reshaped(x_zero)
     padded = map(sum, zip(size, window.pads_before, window.pads_after, strict=True))
     canvas = expanded(x_zero, *x.shape[:2], *padded)
-    x = movement.slice_assign(canvas, x, starts=(0, 0, *window.pads_before), steps=(1,) * x.ndim)
+    x = primitives.slice_assign(canvas, x, starts=(0, 0, *window.pads_before), steps=(1,) * x.ndim)
     columns = window._replace(pads_before=(0,) * rank, pads_after=(0,) * rank).unfold(x)
     terms, filters = math.prod(w.shape[1:]), w.shape[0] // groups
     rows = transposed(reshaped(columns, batch, groups, terms, math.prod(counts)))

@@ -8,14 +8,13 @@ import numpy as np
 
 import tynx
 from tynx import Tensor
-from tynx._engine.tracing import outside_trace
-from tynx._primitives.activation import softmax
-from tynx._primitives.elementwise import keep_where
-from tynx._primitives.reduction import cumsum
-from tynx_onnx._dtypes import dtype_code
+from tynx.extend.arrays import keep_where
+from tynx.extend.graph import outside_trace
+from tynx.extend.primitives import cumsum, softmax
+from tynx_onnx._ir.dtypes import dtype_code
+from tynx_onnx._operators._binding.registry import lowers
+from tynx_onnx._operators._binding.signature import Context
 from tynx_onnx._operators.common import as_float, expect_rank, reshaped, tensor_dtype
-from tynx_onnx._registry import lowers
-from tynx_onnx._signature import Context
 
 _SEEDED: dict[int, tynx.Generator] = {}
 

@@ -13,16 +13,13 @@ from functools import partial
 from typing import Literal
 
 from tynx import Tensor
-from tynx._primitives.elementwise import keep_where, where
-from tynx._primitives.matmul import transposed
-from tynx._primitives.movement import concat, slice_axis
-from tynx._primitives.recurrent import recurrent
-from tynx._primitives.sources import zeros_as
+from tynx.extend.arrays import keep_where, slice_axis, transposed, zeros_as
+from tynx.extend.primitives import concat, recurrent, where
 from tynx_onnx._operators import activations, legacy
+from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import along, clamped, expect_rank, permuted, reshaped
 from tynx_onnx._operators.indexing import checked
 from tynx_onnx._operators.shapes import pieces
-from tynx_onnx._registry import lowers
 
 # The schema of GRU's first version misspells its default.
 Direction = Literal["forward", "reverse", "bidirectional", "foward"]

@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from tynx import Tensor, _dtypes
-from tynx._primitives import elementwise as each
-from tynx._primitives import reduction
-from tynx._primitives.elementwise import keep_where
-from tynx._primitives.movement import flip
-from tynx._primitives.sources import filled
+import tynx
+from tynx import Tensor
+from tynx.extend import arrays, primitives
+from tynx.extend.arrays import filled, keep_where
+from tynx.extend.primitives import flip
+from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import as_float, axes_of, axis_of, reshaped
-from tynx_onnx._registry import lowers
 
 Axes = tuple[int, ...]
 _Reducer = Callable[[Tensor, Axes, bool], Tensor]
@@ -42,12 +41,12 @@ def _reduces(name: str) -> Callable[[_Reducer], _Reducer]:
 
 @_reduces("ReduceSum")
 def total(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
-    return reduction.sum_(x, axes=axes, keepdims=keepdims) if axes else x
+    return primitives.sum_(x, axes=axes, keepdims=keepdims) if axes else x
 
 
 @_reduces("ReduceProd")
 def product(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
-    return reduction.prod(x, axes=axes, keepdims=keepdims) if axes else x
+    return primitives.prod(x, axes=axes, keepdims=keepdims) if axes else x
 
 
 @_reduces("ReduceMean")
@@ -62,10 +61,10 @@ def _extreme(x: Tensor, axes: Axes, keepdims: bool, greatest: bool) -> Tensor:
         return x
     if any(x.shape[axis] == 0 for axis in axes):
         shape = [1 if a in axes else n for a, n in enumerate(x.shape) if keepdims or a not in axes]
-        neutral = _dtypes.lowest(x.dtype) if greatest else _dtypes.highest(x.dtype)
+        neutral = arrays.lowest(x.dtype) if greatest else arrays.highest(x.dtype)
         return filled(tuple(shape), neutral, x.dtype, x.device)
-    numbers = x.int() if x.dtype is _dtypes.bool_ else x
-    return (reduction.max_ if greatest else reduction.min_)(numbers, axes=axes, keepdims=keepdims)
+    numbers = x.int() if x.dtype is tynx.bool else x
+    return (primitives.max_ if greatest else primitives.min_)(numbers, axes=axes, keepdims=keepdims)
 
 
 @_reduces("ReduceMax")
@@ -85,7 +84,7 @@ def l1_norm(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
 
 @_reduces("ReduceSumSquare")
 def sum_of_squares(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
-    x = each.widened(x)
+    x = arrays.widened(x)
     return total(x * x, axes, keepdims)
 
 
@@ -104,7 +103,7 @@ def l2_norm(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
 
 @_reduces("ReduceLogSum")
 def log_sum(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
-    return each.log(total(as_float(x), axes, keepdims))
+    return primitives.log(total(as_float(x), axes, keepdims))
 
 
 @_reduces("ReduceLogSumExp")
@@ -112,7 +111,7 @@ def log_sum_exp(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
     x = as_float(x)
     peak = greatest(x.detach(), axes, True)
     peak = keep_where(peak.abs() < math.inf, peak)
-    logs = log_sum(each.exp(x - peak), axes, keepdims)
+    logs = log_sum(primitives.exp(x - peak), axes, keepdims)
     return logs + reshaped(peak, *logs.shape)
 
 
@@ -129,5 +128,5 @@ def _finds(name: str, find: Callable[..., Tensor]) -> None:
         return found.unsqueeze(axis) if keepdims else found
 
 
-_finds("ArgMax", reduction.argmax)
-_finds("ArgMin", reduction.argmin)
+_finds("ArgMax", primitives.argmax)
+_finds("ArgMin", primitives.argmin)

@@ -10,11 +10,10 @@ import numpy as np
 
 import tynx
 from tynx import Tensor
-from tynx._dim import hint
-from tynx._primitives.checks import replaced
-from tynx._primitives.elementwise import floor, keep_where, round_, where
-from tynx._primitives.indexing import take
-from tynx._primitives.sources import zeros_as
+from tynx.extend.arrays import keep_where, zeros_as
+from tynx.extend.primitives import floor, round_, take, where
+from tynx.extend.sizes import hint, replaced
+from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import (
     along,
     as_float,
@@ -28,7 +27,6 @@ from tynx_onnx._operators.common import (
     reshaped,
 )
 from tynx_onnx._operators.narrow import integer_range
-from tynx_onnx._registry import lowers
 
 Transformation = Literal[
     "half_pixel",

@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 
 import tynx
 from tynx import Tensor
-from tynx._dim import size_max
-from tynx._primitives.elementwise import add, floor, keep_where, maximum, round_, where
-from tynx._primitives.indexing import take
-from tynx._primitives.matmul import transposed
-from tynx._primitives.sources import zeros_as
+from tynx.extend.arrays import keep_where, transposed, zeros_as
+from tynx.extend.primitives import add, floor, maximum, round_, take, where
+from tynx.extend.sizes import size_max
 from tynx_onnx._operators import reductions
+from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import (
     MICROSOFT,
     along,
@@ -35,7 +34,6 @@ from tynx_onnx._operators.common import (
 from tynx_onnx._operators.convolution import kernel_of
 from tynx_onnx._operators.resize import cubic_weights
 from tynx_onnx._operators.windows import spatial_shape, window_over
-from tynx_onnx._registry import lowers
 
 Padding = Literal["zeros", "border", "reflection"]
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import tynx
 from tynx import Tensor
-from tynx._ops import scans
-from tynx._primitives.movement import flip
-from tynx._primitives.reduction import cumsum
+from tynx.extend.primitives import cumsum, flip
+from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import as_float, axis_of
 from tynx_onnx._operators.padding import pad
-from tynx_onnx._registry import lowers
 
 
 def _running(name: str, since: int, scan: Callable[[Tensor, int], Tensor], neutral: int) -> None:
@@ -23,9 +22,9 @@ def _running(name: str, since: int, scan: Callable[[Tensor, int], Tensor], neutr
 
 
 _running("CumSum", 11, lambda x, axis: cumsum(x, axis=axis), 0)
-_running("CumProd", 26, lambda x, axis: scans.cumprod(x, axis, dtype=x.dtype), 1)
+_running("CumProd", 26, lambda x, axis: tynx.cumprod(x, axis, dtype=x.dtype), 1)
 
 
 @lowers("LogCumSumExp", since=29)
 def log_cum_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
-    return scans.logcumsumexp(as_float(x), axis_of(axis, x.ndim)).to(x.dtype)
+    return tynx.logcumsumexp(as_float(x), axis_of(axis, x.ndim)).to(x.dtype)

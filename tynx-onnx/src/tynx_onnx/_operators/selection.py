@@ -11,17 +11,17 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tynx import Tensor, _dtypes
-from tynx._dim import hint
-from tynx._primitives.indexing import gather, take
-from tynx._primitives.movement import slice_axis
-from tynx._primitives.reduction import argsort, max_
-from tynx_onnx import _values
+from tynx import Tensor
+from tynx.extend import arrays
+from tynx.extend.arrays import slice_axis
+from tynx.extend.primitives import argsort, gather, max_, take
+from tynx.extend.sizes import hint
+from tynx_onnx._ir import values
+from tynx_onnx._ir.values import Value
+from tynx_onnx._operators._binding.registry import lowers
+from tynx_onnx._operators._binding.signature import Context
 from tynx_onnx._operators.common import axis_of, constant, counting, moved, reshaped
 from tynx_onnx._operators.padding import pad
-from tynx_onnx._registry import lowers
-from tynx_onnx._signature import Context
-from tynx_onnx._values import Value
 
 # Below this, sorting everything costs TopK no more than sorting twice.
 _SHORTEST_RUN = 8
@@ -34,7 +34,7 @@ def _first_in_order(x: Tensor, k: int, axis: int, descending: bool) -> Tensor:
 def _greatest_of_many(x: Tensor, k: int, run: int) -> Tensor:
     """The k greatest along the last axis lie in the k runs with the greatest maxima."""
     lead, last, runs = x.shape[:-1], x.ndim - 1, -(-x.shape[-1] // run)
-    x = pad(x, [0, runs * run - x.shape[-1]], _dtypes.lowest(x.dtype), [last])
+    x = pad(x, [0, runs * run - x.shape[-1]], arrays.lowest(x.dtype), [last])
     peaks = max_(reshaped(x, *lead, runs, run), axes=(last + 1,), keepdims=False)
     best = _first_in_order(peaks, k, last, True)
     best = gather(best, argsort(best, axis=last, descending=False), axis=last)  # Ties go by index.
@@ -76,7 +76,7 @@ def compress(x: Tensor, condition: NDArray[Any], *, axis: int | None = None) -> 
 def unique(
     ctx: Context, x: Value, *, axis: int | None = None, sorted: int = 1
 ) -> tuple[Tensor | NDArray[Any], ...]:
-    array = _values.as_array(x)
+    array = values.as_array(x)
     array, axis = (array.reshape(-1), 0) if axis is None else (array, axis_of(axis, array.ndim))
     # Ranks stand in for the elements, so that slices of any type compare as integers.
     comparable = array.astype(np.float32) if ctx.dtype(0) == "bfloat16" else array

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tynx import Tensor
-from tynx._primitives.checks import replaced
-from tynx_onnx import _values
+from tynx.extend.sizes import replaced
+from tynx_onnx._ir import values
+from tynx_onnx._ir.values import Known, Value
 from tynx_onnx._operators import shapes
+from tynx_onnx._operators._binding.registry import lowers
+from tynx_onnx._operators._binding.signature import Context
 from tynx_onnx._operators.common import axis_of, reshaped
-from tynx_onnx._registry import lowers
-from tynx_onnx._signature import Context
-from tynx_onnx._values import Known, Value
 
 
 def _place(position: int, length: int, last: int) -> int:
@@ -66,7 +66,7 @@ def concat_from_sequence(
     if not items:
         raise ValueError("expected a sequence of at least one tensor, got an empty one")
     if _holds_strings(items[0]):
-        arrays = [_values.as_array(item) for item in items]
+        arrays = [values.as_array(item) for item in items]
         return np.stack(arrays, axis) if new_axis else np.concatenate(arrays, axis)
     parts = [ctx.tensor(item) for item in items]
     if new_axis:
@@ -78,9 +78,9 @@ def concat_from_sequence(
 def split_to_sequence(
     ctx: Context, x: Value, split: Known | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> list[Any]:
-    whole = _values.as_array(x) if _holds_strings(x) else ctx.tensor(x)
+    whole = values.as_array(x) if _holds_strings(x) else ctx.tensor(x)
     axis = axis_of(axis, whole.ndim)
-    sizes = [1] if split is None else _values.as_numbers(split)
+    sizes = [1] if split is None else values.as_numbers(split)
     if split is None or not split.shape:
         if sizes[0] < 1:
             raise ValueError(f"expected a positive size for the parts, got {sizes[0]}")

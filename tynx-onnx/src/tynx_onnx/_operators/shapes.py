@@ -6,8 +6,10 @@ import math
 from typing import Literal
 
 from tynx import Tensor
-from tynx._dim import hint, same, size_max, size_min
-from tynx._primitives import movement, splitting
+from tynx.extend import arrays, primitives
+from tynx.extend.sizes import hint, same, size_max, size_min
+from tynx_onnx._operators._binding.registry import lowers
+from tynx_onnx._operators._binding.signature import Context
 from tynx_onnx._operators.common import (
     axes_of,
     axis_of,
@@ -17,8 +19,6 @@ from tynx_onnx._operators.common import (
     permuted,
     reshaped,
 )
-from tynx_onnx._registry import lowers
-from tynx_onnx._signature import Context
 
 
 @lowers("Reshape", moves=True)
@@ -101,7 +101,7 @@ def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
     # As in ONNX Runtime, the other sizes of a part that adds nothing need not match.
     if all(part.ndim == first.ndim and part.dtype is first.dtype for part in parts):
         parts = tuple(part for part in parts if not same(part.shape[axis], 0)) or parts
-    return parts[0] if len(parts) == 1 else movement.concat(*parts, axis=axis)
+    return parts[0] if len(parts) == 1 else primitives.concat(*parts, axis=axis)
 
 
 @lowers("Concat", until=4, moves=True)
@@ -113,7 +113,7 @@ def pieces(x: Tensor, sizes: list[int], axis: int) -> list[Tensor]:
     """`x` cut along an axis."""
     if sum(sizes) != x.shape[axis] or any(size < 0 for size in sizes):
         raise ValueError(f"expected sizes that add up to {x.shape[axis]}, got {sizes}")
-    return splitting.pieces(x, axis, sizes)
+    return arrays.pieces(x, axis, sizes)
 
 
 @lowers("Split", moves=True)
@@ -180,8 +180,8 @@ def slice_(
         if step < 0:
             backwards.append(axis)
     if not same(sizes, x.shape):
-        x = movement.slice_(x, starts=tuple(firsts), sizes=tuple(sizes), steps=tuple(strides))
-    return movement.flip(x, axes=tuple(sorted(backwards))) if backwards else x
+        x = primitives.slice_(x, starts=tuple(firsts), sizes=tuple(sizes), steps=tuple(strides))
+    return primitives.flip(x, axes=tuple(sorted(backwards))) if backwards else x
 
 
 def _blocks(size: int, block: int, name: str) -> int:

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 import tynx
 from tynx import Tensor
-from tynx._primitives.indexing import take
-from tynx._primitives.matmul import transposed
-from tynx._primitives.sources import zeros_as
-from tynx_onnx._dtypes import dtype_name, numpy_dtype
+from tynx.extend.arrays import transposed, zeros_as
+from tynx.extend.primitives import take
+from tynx_onnx._ir.dtypes import dtype_name, numpy_dtype
+from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import (
     as_float,
     axis_of,
@@ -23,7 +23,6 @@ from tynx_onnx._operators.common import (
     reshaped,
 )
 from tynx_onnx._operators.padding import pad
-from tynx_onnx._registry import lowers
 
 # Up to this length, one matrix product is faster than splitting the transform.
 _DIRECT_LENGTH = 512

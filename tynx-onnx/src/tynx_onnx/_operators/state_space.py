@@ -7,14 +7,13 @@ from typing import Literal
 
 import tynx
 from tynx import Tensor
-from tynx._primitives.movement import concat, slice_axis
-from tynx._primitives.sources import zeros_as
-from tynx._primitives.splitting import pieces
+from tynx.extend.arrays import pieces, slice_axis, zeros_as
+from tynx.extend.primitives import concat
+from tynx_onnx._operators._binding.registry import lowers
+from tynx_onnx._operators._binding.signature import Context
 from tynx_onnx._operators.activations import swish
 from tynx_onnx._operators.common import as_float, expanded, expect_rank, reshaped
 from tynx_onnx._operators.convolution import conv
-from tynx_onnx._registry import lowers
-from tynx_onnx._signature import Context
 
 
 def _initial_state(past: Tensor | None, like: Tensor, shape: tuple[int, ...]) -> Tensor:

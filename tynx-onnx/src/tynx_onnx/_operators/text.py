@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tynx_onnx._registry import lowers
+from tynx_onnx._operators._binding.registry import lowers
 
 _CASE_CHANGES: dict[str, Callable[[str], str]] = {
     "NONE": str,

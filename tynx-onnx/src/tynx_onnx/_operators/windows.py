@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from tynx import Tensor
-from tynx._dim import size_max, size_min
-from tynx._primitives.windows import Window
+from tynx.extend.arrays import Window
+from tynx.extend.sizes import size_max, size_min
 from tynx_onnx._operators.common import expect_length
 
 # Some exporters write an empty string for NOTSET.

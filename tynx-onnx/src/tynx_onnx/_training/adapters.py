@@ -12,21 +12,21 @@ from onnx import ModelProto, NodeProto, helper
 
 import tynx
 from tynx import Tensor
-from tynx._lora.hosts import Adapter, Target, adapter_names
+from tynx.extend.lora import Adapter, Target, adapter_names
 from tynx.nn import Parameter
-from tynx_onnx._dtypes import FLOATS, numpy_dtype
 from tynx_onnx._editing.dequantise import dequantise_products, rewrite_product
-from tynx_onnx._editing.editor import Editor, retain
-from tynx_onnx._file.protos import all_nodes, copy_of
-from tynx_onnx._graph import Graph
-from tynx_onnx._imported import Imported
-from tynx_onnx._program import plan
-from tynx_onnx._steps import Weights
+from tynx_onnx._ir.dtypes import FLOATS, numpy_dtype
+from tynx_onnx._ir.editor import Editor, retain
+from tynx_onnx._ir.graph import OnnxGraph
+from tynx_onnx._ir.protos import all_nodes, copy_of
+from tynx_onnx._ir.values import Value, as_tensor
+from tynx_onnx._runtime.imported import Imported
+from tynx_onnx._runtime.interpreter import Weights
+from tynx_onnx._runtime.runner import plan
 from tynx_onnx._training.roles import is_generated
-from tynx_onnx._values import Value, as_tensor
 
 if TYPE_CHECKING:
-    from tynx_onnx._model import Model
+    from tynx_onnx._training.model import Model
 
 _PRODUCTS = ("MatMul", "Gemm", "MatMulNBits")
 _MOVES = ("Identity", "Transpose")
@@ -255,7 +255,7 @@ def _effective_weight(draft: Imported, weights: Weights, site: _Site) -> Tensor:
     if node.op_type == "MatMulNBits":
         step = next(n for n in draft.graph.nodes if n.proto is node)
         lone = replace(step, inputs=("identity matrix", *step.inputs[1:5]))
-        graph = Graph([lone], ["identity matrix"], [lone.outputs[0]])
+        graph = OnnxGraph([lone], ["identity matrix"], [lone.outputs[0]])
         identity = tynx.eye(site.target.in_features, dtype=dtype, device=draft.device)
         weight = as_tensor(plan(graph, weights)([identity])[0], draft.device)
     else:

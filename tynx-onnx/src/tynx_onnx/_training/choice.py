@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tynx_onnx._dtypes import FLOATS
-from tynx_onnx._imported import Imported
+from tynx_onnx._ir.dtypes import FLOATS
+from tynx_onnx._ir.values import as_array
+from tynx_onnx._runtime.imported import Imported
 from tynx_onnx._training import names as naming
 from tynx_onnx._training.flow import Flow
 from tynx_onnx._training.roles import Role, assign_roles
-from tynx_onnx._values import as_array
 
 
 def choose(

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from tynx_onnx import _control_flow, _registry, _schemas
-from tynx_onnx._dtypes import FLOATS, dtype_code
-from tynx_onnx._graph import Graph, Node
+from tynx_onnx._ir import schemas
+from tynx_onnx._ir.dtypes import FLOATS, dtype_code
+from tynx_onnx._ir.graph import OnnxGraph, OnnxNode
+from tynx_onnx._operators._binding import registry
+from tynx_onnx._runtime import control_flow
 
 _FLOAT_CODES = {dtype_code(name) for name in FLOATS} | {"FLOAT", "FLOAT16", "DOUBLE"}
 _STRAIGHT_THROUGH = ("QuantizeLinear", "DynamicQuantizeLinear")
@@ -29,14 +31,14 @@ class Edge(NamedTuple):
 
     source: str
     target: str
-    node: Node
+    node: OnnxNode
     position: int | None
     """Which input of the node it is. None where control flow only hands a value on."""
     differentiable: bool
 
 
 class Flow:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: OnnxGraph) -> None:
         self.graph = graph
         self.leaving: dict[str, list[Edge]] = defaultdict(list)
         self.entering: dict[str, list[Edge]] = defaultdict(list)
@@ -73,7 +75,7 @@ class Flow:
                     changed = True
         return reached
 
-    def blockers(self, output: str) -> dict[str, Node]:
+    def blockers(self, output: str) -> dict[str, OnnxNode]:
         """For each value that `output` depends on without a gradient, a node that stops it."""
         clear, pending, stopped = {output}, [output], []
         while pending:
@@ -83,7 +85,7 @@ class Flow:
                 elif edge.source not in clear:
                     clear.add(edge.source)
                     pending.append(edge.source)
-        blocked: dict[str, Node] = {}
+        blocked: dict[str, OnnxNode] = {}
         while stopped:
             name, node = stopped.pop()
             if name not in clear and name not in blocked:
@@ -92,9 +94,9 @@ class Flow:
         return blocked
 
 
-def _edges(node: Node) -> Iterator[Edge]:
-    lowering = _registry.find(node.domain, node.op_type, node.opset)
-    if lowering is None and _control_flow.handles(node):
+def _edges(node: OnnxNode) -> Iterator[Edge]:
+    lowering = registry.find(node.domain, node.op_type, node.opset)
+    if lowering is None and control_flow.handles(node):
         yield from _control_edges(node)
         return
     for index, target in enumerate(node.outputs):
@@ -109,14 +111,14 @@ def _edges(node: Node) -> Iterator[Edge]:
 
 @lru_cache(maxsize=4096)
 def _may_be_float(domain: str, op_type: str, opset: int, output: int) -> bool:
-    schema = _schemas.find(domain, op_type, opset)
+    schema = schemas.find(domain, op_type, opset)
     if schema is None or not schema.outputs or op_type in _STRAIGHT_THROUGH:
         return True
     types = schema.outputs[min(output, len(schema.outputs) - 1)].types
     return any("float" in kind or "double" in kind for kind in types)
 
 
-def _control_edges(node: Node) -> Iterator[Edge]:
+def _control_edges(node: OnnxNode) -> Iterator[Edge]:
     links: list[tuple[str, str]] = []
     deciding: list[str] = []
     if node.op_type == "If":

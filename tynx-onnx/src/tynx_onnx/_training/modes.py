@@ -7,30 +7,32 @@ from dataclasses import replace
 
 import tynx
 from tynx import Tensor
-from tynx_onnx._graph import Graph, Node
-from tynx_onnx._registry import lowers
+from tynx_onnx._ir.graph import OnnxGraph, OnnxNode
+from tynx_onnx._operators._binding.registry import lowers
 
 DOMAIN = "tynx.training"
 
 
-def has_modes(graph: Graph) -> bool:
+def has_modes(graph: OnnxGraph) -> bool:
     return any(_depends_on_mode(node) for node in graph.walk())
 
 
-def _depends_on_mode(node: Node) -> bool:
+def _depends_on_mode(node: OnnxNode) -> bool:
     return not node.domain and node.op_type in ("BatchNormalization", "Dropout")
 
 
 def in_mode(
-    graph: Graph, training: bool, buffers: Collection[str], stored: Collection[str]
-) -> Graph:
+    graph: OnnxGraph, training: bool, buffers: Collection[str], stored: Collection[str]
+) -> OnnxGraph:
     """Rewrite batch norm and dropout, whichever mode the file was exported in."""
     read = {name for node in graph.nodes for name in node.needs} | set(graph.outputs)
     nodes, updates = [], []
     for node in graph.nodes:
         if node.subgraphs:
             attributes = {
-                key: in_mode(value, training, buffers, stored) if type(value) is Graph else value
+                key: in_mode(value, training, buffers, stored)
+                if type(value) is OnnxGraph
+                else value
                 for key, value in node.attributes.items()
             }
             node = replace(node, attributes=attributes)
@@ -41,10 +43,10 @@ def in_mode(
             updates += update
         nodes.append(node)
     # The writes come last, so that all before them is still one captured stretch.
-    return Graph(nodes + updates, graph.inputs, graph.outputs)
+    return OnnxGraph(nodes + updates, graph.inputs, graph.outputs)
 
 
-def _dropout_in_mode(node: Node, training: bool, stored: Collection[str]) -> Node:
+def _dropout_in_mode(node: OnnxNode, training: bool, stored: Collection[str]) -> OnnxNode:
     if len(node.inputs) > 2 and node.inputs[2] and node.inputs[2] not in stored:
         return node  # The caller switches it, through an input.
     if not training:
@@ -55,8 +57,8 @@ def _dropout_in_mode(node: Node, training: bool, stored: Collection[str]) -> Nod
 
 
 def _batch_norm_in_mode(
-    node: Node, training: bool, buffers: Collection[str]
-) -> tuple[Node, list[Node]]:
+    node: OnnxNode, training: bool, buffers: Collection[str]
+) -> tuple[OnnxNode, list[OnnxNode]]:
     statistics = node.inputs[3:5]
     if not training or not node.attributes.get("spatial", 1):
         attributes = {k: v for k, v in node.attributes.items() if k != "training_mode"}
@@ -66,7 +68,7 @@ def _batch_norm_in_mode(
     # No name in a file can collide with these: protobuf text has no lone surrogates.
     moved = [f"{node.outputs[0]}\ud800{index}" for index in range(2)]
     updates = [
-        Node("Assign", DOMAIN, 1, node.label, (target, value), (), {})
+        OnnxNode("Assign", DOMAIN, 1, node.label, (target, value), (), {})
         for target, value in zip(statistics, moved, strict=True)
         if target in buffers
     ]

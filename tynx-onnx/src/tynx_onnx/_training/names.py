@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
-from tynx_onnx._graph import Node
-from tynx_onnx._interface import unknown_name
+from tynx_onnx._ir.graph import OnnxNode
+from tynx_onnx._ir.interface import unknown_name
 from tynx_onnx._training import uses
 from tynx_onnx._training.flow import Flow
 from tynx_onnx._training.roles import Role, is_generated
@@ -48,7 +48,7 @@ def _offer(name: str, role: Role, flow: Flow) -> str | None:
     return f"{layer}.{leaf}" if layer and leaf else None
 
 
-def _scope(node: Node) -> str | None:
+def _scope(node: OnnxNode) -> str | None:
     """The module that the node came from, as either of PyTorch's exporters records it."""
     for entry in node.proto.metadata_props if node.proto is not None else ():
         if entry.key == _SCOPES_KEY:
@@ -62,7 +62,7 @@ def _scope(node: Node) -> str | None:
     return ".".join(kept) or None
 
 
-def _stem_of_sibling(node: Node, flow: Flow) -> str | None:
+def _stem_of_sibling(node: OnnxNode, flow: Flow) -> str | None:
     """The name of a bias or weight of the same layer, up to that last word."""
     siblings = list(node.inputs)
     for edge in flow.leaving[node.outputs[0]]:

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tynx_onnx._errors import NotTrainableError
-from tynx_onnx._graph import Stored
-from tynx_onnx._interface import unknown_name
+from tynx_onnx._ir.errors import NotTrainableError
+from tynx_onnx._ir.graph import Stored
+from tynx_onnx._ir.interface import unknown_name
 from tynx_onnx._training.flow import Flow
 from tynx_onnx._training.roles import Role
 

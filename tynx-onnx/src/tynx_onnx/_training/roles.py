@@ -14,8 +14,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tynx_onnx._dtypes import FLOATS
-from tynx_onnx._graph import Node, Stored
+from tynx_onnx._ir.dtypes import FLOATS
+from tynx_onnx._ir.graph import OnnxNode, Stored
 from tynx_onnx._training import uses
 from tynx_onnx._training.flow import Edge, Flow
 
@@ -186,7 +186,7 @@ class _Judge:
             return Role("constant", "a table of round numbers that the exporter computed")
         return Role("parameter", f"an operand of {node}", use.edge)
 
-    def _rescales_integers(self, node: Node) -> bool:
+    def _rescales_integers(self, node: OnnxNode) -> bool:
         """Dynamic quantisation multiplies an integer product by its operands' scales."""
         sources = [edge for name in node.inputs for edge in self._flow.entering[name]]
         casts = [edge.source for edge in sources if edge.node.op_type == "Cast"]

@@ -11,15 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import AttributeProto, SparseTensorProto, TensorProto
 
-from tynx_onnx._build import Builder
-from tynx_onnx._dtypes import FLOATS, dtype_code, numpy_dtype
-from tynx_onnx._editing.editor import retain
-from tynx_onnx._file.protos import all_nodes, copy_of, is_detached, subgraphs
-from tynx_onnx._file.read import ModelFile
-from tynx_onnx._file.write import write_model
-from tynx_onnx._graph import Stored
-from tynx_onnx._imported import Imported
-from tynx_onnx._values import Value, as_array
+from tynx_onnx._ir.dtypes import FLOATS, dtype_code, numpy_dtype
+from tynx_onnx._ir.editor import retain
+from tynx_onnx._ir.graph import Stored
+from tynx_onnx._ir.protos import all_nodes, copy_of, is_detached, subgraphs
+from tynx_onnx._ir.values import Value, as_array
+from tynx_onnx._operators._binding import registry
+from tynx_onnx._reading.importing import Importer
+from tynx_onnx._reading.read import ModelFile
+from tynx_onnx._reading.write import write_model
+from tynx_onnx._runtime.imported import Imported
 
 
 def save(
@@ -32,7 +33,7 @@ def save(
     """`values` has every stored tensor. Those not `changing` keep their bytes where they can."""
     file = ModelFile.around(copy_of(imported.proto), imported.label)
     payloads = []
-    for name, entry in Builder(file).stored.items():
+    for name, entry in Importer(file, registry.has_lowering).stored.items():
         is_elsewhere = isinstance(entry.tensor, TensorProto) and is_detached(entry.tensor)
         if name in changing or is_elsewhere:
             payloads.append((_dense_site(file, entry), partial(_as_stored, entry, values[name])))

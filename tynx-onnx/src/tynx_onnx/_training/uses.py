@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tynx_onnx._graph import Node
+from tynx_onnx._ir.graph import OnnxNode
 
 _AFFINE = {1: "weight", 2: "bias"}
 _RECURRENT = {1: "weight_ih", 2: "weight_hh", 3: "bias", 7: "weight_peephole"}
@@ -86,22 +86,22 @@ MOVES = frozenset(
 """A weight behind these is still the same weight."""
 
 
-def weight_name(node: Node, position: int) -> str | None:
+def weight_name(node: OnnxNode, position: int) -> str | None:
     """ "weight", "bias" or the like, if the operator takes a layer's weights here."""
     if (node.domain, node.op_type) == ("com.microsoft", "Attention"):
         return _AFFINE.get(position)
     return _WEIGHTS.get(node.op_type, {}).get(position)
 
 
-def statistic_name(node: Node, position: int) -> str | None:
+def statistic_name(node: OnnxNode, position: int) -> str | None:
     return _STATISTICS.get(position) if node.op_type == "BatchNormalization" else None
 
 
-def takes_quantised_weight(node: Node, position: int) -> bool:
+def takes_quantised_weight(node: OnnxNode, position: int) -> bool:
     return (node.op_type, position) in _QUANTISED_WEIGHTS
 
 
-def fixed_purpose(node: Node, position: int) -> str | None:
+def fixed_purpose(node: OnnxNode, position: int) -> str | None:
     """What the input is, if it is of a kind that is never trained."""
     is_quantised = any(mark in node.op_type for mark in ("uantize", "QLinear", "Integer", "NBits"))
     if is_quantised and position > 0 and weight_name(node, position) is None:

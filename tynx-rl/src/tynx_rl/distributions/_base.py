@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import tynx
 from tynx import Tensor
-from tynx._engine.tracing import is_tracing
-from tynx._ops.validation import checked
+from tynx.extend import checked
+from tynx.extend.graph import is_tracing
 
 Shape = tuple[int, ...]
 

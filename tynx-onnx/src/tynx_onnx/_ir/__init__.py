@@ -1,0 +1,1 @@
+"""A model as the importer holds it: graph, values, dtypes, errors and limits."""

@@ -1,0 +1,1 @@
+"""How a node meets its lowering: the registry, signatures and calls."""

@@ -1,0 +1,3 @@
+from tynx_onnx._training.model import Model
+
+__all__ = ["Model"]

@@ -1,0 +1,1 @@
+"""Running a graph: Session, captured segments and control flow."""

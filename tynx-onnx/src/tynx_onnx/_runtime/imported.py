@@ -1,0 +1,104 @@
+"""A model in memory: its protobuf, its graph and its tensors. Session and Model both start here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Literal
+
+from onnx import ModelProto
+
+import tynx
+from tynx.extend.graph import outside_trace
+from tynx_onnx._ir.graph import Stored
+from tynx_onnx._ir.interface import Interface
+from tynx_onnx._ir.protos import all_tensors, copy_of
+from tynx_onnx._ir.values import Value
+from tynx_onnx._operators._binding import registry
+from tynx_onnx._reading.importing import Importer
+from tynx_onnx._reading.outputs import select_outputs
+from tynx_onnx._reading.read import ModelFile, Source
+from tynx_onnx._reading.ties import restore_ties
+from tynx_onnx._reading.weights import read_weights
+from tynx_onnx._runtime.batch import make_batch_dynamic
+from tynx_onnx._runtime.interpreter import Weights
+from tynx_onnx._runtime.runner import Planner
+from tynx_onnx._runtime.support import require_supported
+
+
+class Imported:
+    """`held` gives the values that are in memory already, and the rest are read from `file`."""
+
+    def __init__(
+        self,
+        file: ModelFile,
+        device: str,
+        *,
+        whole: bool,
+        held: Callable[[Stored], Value] = lambda entry: None,
+    ) -> None:
+        built = Importer(file, registry.has_lowering)
+        self.proto, self.label, self.device, self.whole = file.proto, file.label, device, whole
+        self.graph = built.graph.pruned()
+        require_supported(self.graph, file.label)
+        self.interface = Interface(file.proto, self.graph.inputs)
+        # In order of use. A `whole` model also keeps what nothing uses, to save it again.
+        names = dict.fromkeys([*self.graph.captures, *(built.stored if whole else ())])
+        self.stored = {name: built.stored[name] for name in names}
+        values = {name: held(entry) for name, entry in self.stored.items()}
+        missing = [self.stored[name] for name, value in values.items() if value is None]
+        with outside_trace():
+            self.values = values | read_weights(file, missing, device)
+        if whole:
+            loaded = {id(entry.tensor) for entry in self.stored.values()}
+            for tensor in all_tensors(file.proto):
+                if id(tensor) not in loaded:
+                    file.embed(tensor)
+
+    def edited(self, change: Callable[[Imported], Mapping[str, Value] | None]) -> Imported:
+        """A changed model with the same tensors. This one is untouched, even if `change` fails.
+
+        `change` edits the `proto` of a copy, and returns the values of initializers that it added
+        without a payload.
+        """
+        file = ModelFile.around(copy_of(self.proto), self.label)
+        draft = Imported(file, self.device, whole=self.whole, held=lambda e: self.values[e.name])
+        added = change(draft) or {}
+        # By identity, since removing a subgraph can change the unique names in the others.
+        kept = {id(e.attribute or e.tensor): draft.values[e.name] for e in draft.stored.values()}
+
+        def held(entry: Stored) -> Value:
+            return kept.get(id(entry.attribute or entry.tensor), added.get(entry.name))
+
+        return Imported(file, self.device, whole=self.whole, held=held)
+
+    @classmethod
+    def restored(
+        cls, proto: ModelProto, label: str, device: str, values: Mapping[str, Value]
+    ) -> Imported:
+        file = ModelFile.around(proto, label)
+        return cls(file, device, whole=True, held=lambda entry: values[entry.name])
+
+
+def import_model(
+    source: Source,
+    device: str,
+    *,
+    whole: bool,
+    outputs: str | Iterable[str] | None,
+    batch: Literal["dynamic"] | None,
+) -> Imported:
+    if batch not in (None, "dynamic"):
+        raise ValueError(f'expected batch="dynamic" or None, got {batch!r}')
+    with ModelFile(source) as file:
+        if outputs is not None:
+            select_outputs(file.proto, outputs)
+        if whole:
+            restore_ties(file)
+        imported = Imported(file, device, whole=whole or batch is not None)
+    return imported if batch is None else imported.edited(_lift_batch)
+
+
+def _lift_batch(draft: Imported) -> None:
+    planner = Planner(draft.graph, Weights(draft.values, draft.device))
+    with outside_trace(), tynx.no_grad():
+        make_batch_dynamic(draft.proto, draft.graph, draft.interface.inputs, planner)

@@ -1,0 +1,101 @@
+"""A graph made runnable: each node bound to its lowering, and each stretch captured."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from tynx.extend import as_device
+from tynx_onnx._ir.graph import OnnxGraph, OnnxNode
+from tynx_onnx._ir.values import Value
+from tynx_onnx._operators._binding import registry
+from tynx_onnx._runtime import control_flow
+from tynx_onnx._runtime.expansion import ExpansionInstruction
+from tynx_onnx._runtime.interpreter import Environment, Instruction, OperatorInstruction, Weights
+from tynx_onnx._runtime.partition import Stretch, derived_from_shapes, partition
+from tynx_onnx._runtime.segment import Segment, Tracing
+
+# Expecting these to vary saves the second trace that finding it out would cost.
+_DATA_DEPENDENT_AXIS = {"NonZero": 1, "NonMaxSuppression": 0}
+
+
+class Runner:
+    """A graph as a function of its inputs, and of the values it captures from enclosing graphs."""
+
+    def __init__(self, graph: OnnxGraph, planner: Planner) -> None:
+        self.graph, self.weights = graph, planner.weights
+        self.stages: list[Segment | Instruction] = []
+        self._dead: list[list[str]] = []
+        instructions = [planner.instruction(node) for node in graph.nodes]
+        live = set(graph.outputs)
+        for part in reversed(
+            partition(instructions, graph.outputs, self.weights, planner.from_shapes)
+        ):
+            stage = Segment(part, live, planner.tracing) if isinstance(part, Stretch) else part
+            self._dead.append([name for name in {*stage.needs, *stage.outputs} if name not in live])
+            live.difference_update(stage.outputs)
+            live.update(stage.needs)
+            self.stages.append(stage)
+        self.stages.reverse()
+        self._dead.reverse()
+
+    @property
+    def only_segment(self) -> Segment | None:
+        """The one stage, if the whole graph is captured as one."""
+        stage = self.stages[0] if len(self.stages) == 1 else None
+        return stage if isinstance(stage, Segment) else None
+
+    def __call__(self, inputs: Sequence[Value], outer: Environment | None = None) -> list[Value]:
+        values = zip(self.graph.inputs, inputs, strict=True)
+        environment = Environment(self.weights if outer is None else outer, values)
+        for stage, dead in zip(self.stages, self._dead, strict=True):
+            stage.run(environment)
+            for name in dead:
+                environment.pop(name, None)
+        return [environment[name] for name in self.graph.outputs]
+
+
+class Planner:
+    """What the runners of one model's graphs share.
+
+    `dynamic_axes` gives, for an input, the axes that will vary, with their names in the file.
+    """
+
+    def __init__(
+        self,
+        graph: OnnxGraph,
+        weights: Weights,
+        simplify: bool = True,
+        dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
+        precision: str = "float32",
+    ) -> None:
+        self.weights = weights
+        is_cpu = as_device(weights.device).type == "cpu"
+        self._widens_halves = simplify and (is_cpu or bool(weights.computed))
+        self.from_shapes = derived_from_shapes(graph, weights.static)
+        self.tracing = Tracing(weights, self.from_shapes, simplify, dynamic_axes or {}, precision)
+
+    def runner(self, graph: OnnxGraph) -> Runner:
+        return Runner(graph, self)
+
+    def instruction(self, node: OnnxNode) -> Instruction:
+        lowering = registry.find(node.domain, node.op_type, node.opset)
+        if lowering is not None:
+            if node.op_type in _DATA_DEPENDENT_AXIS and node.outputs:
+                axis = _DATA_DEPENDENT_AXIS[node.op_type]
+                self.tracing.expect(node.outputs[0], False, {axis: node.outputs[0]})
+            return OperatorInstruction(node, lowering, self._widens_halves)
+        if control_flow.handles(node):
+            return control_flow.OPERATORS[node.op_type](node, self.runner)
+        simplify, precision = self.tracing.simplify, self.tracing.precision
+        return ExpansionInstruction(node, partial(plan, simplify=simplify, precision=precision))
+
+
+def plan(
+    graph: OnnxGraph,
+    weights: Weights,
+    simplify: bool = True,
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
+    precision: str = "float32",
+) -> Runner:
+    return Planner(graph, weights, simplify, dynamic_axes, precision).runner(graph)
