@@ -1,8 +1,12 @@
 """The kit must fail on a backend that is subtly wrong."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
+from tynx._interpreter import Interpreter, check_wiring
+from tynx.backend import Graph, Node, Spec
 from tynx.testing import check_backend, conformance_test
 from tynx_backend_numpy import NumpyBackend
 
@@ -99,6 +103,80 @@ class Compiling(NumpyBackend):
 def test_a_compiler_that_keeps_stale_weights_is_found():
     assert not check_backend(Compiling(stale=False), ["graphs"]).failures
     assert "dense layers" in str(check_backend(Compiling(stale=True), ["graphs"]))
+
+
+class Complete(NumpyBackend):
+    """Has `bind`, `profile` and float16, with one `flaw` or none."""
+
+    precisions = ("float32", "float16")
+
+    def __init__(self, flaw=None):
+        self.flaw = flaw
+
+    def compile(self, graph):
+        flaw, rounding = self.flaw, Planted("matmul", self._rounded)
+        if flaw == "rounds everything":
+            rounding = Planted("tanh", lambda x: np.tanh(x).astype("float16").astype(x.dtype))
+        executable = Interpreter(graph, rounding if graph.precision == "float16" else self)
+        latest, profile = [], executable.profile
+
+        def bind(rest):
+            latest[:] = rest
+
+            def run(arrays):
+                specs = [Spec(x.shape, x.dtype.name) for x in (*arrays, *rest)]
+                if flaw != "checks nothing" and specs != [graph.values[i] for i in graph.inputs]:
+                    raise ValueError("expected other arrays")
+                inputs = [*arrays, *(latest if flaw == "shares bindings" else rest)]
+                results = executable.run(inputs, ())
+                return results if flaw == "returns its input" else [x.copy() for x in results]
+
+            return SimpleNamespace(run=run)
+
+        executable.bind = bind
+        if flaw == "drops labels":
+            executable.profile = lambda x: [(name, "", *rest) for name, _, *rest in profile(x)]
+        if flaw == "swaps fields":
+            executable.profile = lambda x: [step[::-1] for step in profile(x)]
+        return executable
+
+    def _rounded(self, a, b):
+        wide = "float16" if self.flaw == "sums in float16" else "float32"
+        return (a.astype("float16").astype(wide) @ b.astype("float16").astype(wide)).astype(a.dtype)
+
+
+def test_a_backend_with_every_option_passes():
+    report = check_backend(Complete(), ["graphs"])
+    assert not report.failures, report
+    assert report.passed > 2 * check_backend(NumpyBackend(), ["graphs"]).passed
+
+
+@pytest.mark.parametrize(
+    ("flaw", "check"),
+    [
+        ("checks nothing", "bind"),
+        ("shares bindings", "bind"),
+        ("returns its input", "bind"),
+        ("drops labels", "profile"),
+        ("swaps fields", "profile"),
+        ("sums in float16", "float16 products sum in float32"),
+        ("rounds everything", "'elementwise' in float16"),
+    ],
+)
+def test_a_flaw_in_an_option_is_found(flaw, check):
+    failures = check_backend(Complete(flaw), ["graphs"]).failures
+    assert any(failure.startswith(check) for failure in failures), failures
+
+
+@pytest.mark.parametrize(
+    ("reads", "writes", "message"),
+    [(1, 1, "before they are defined"), (0, 0, "defined twice"), (0, 2, "not among")],
+)
+def test_bad_wiring_is_refused(reads, writes, message):
+    graph = Graph([Spec((), "float32")] * 2, [0], [Node("neg", (0,), (1,), {}, "")], [1], {}, ())
+    check_wiring(graph)
+    with pytest.raises(ValueError, match=message):
+        check_wiring(graph._replace(nodes=[Node("neg", (reads,), (writes,), {}, "")]))
 
 
 def test_the_pytest_test_fails_with_the_report():

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from tynx.backend import Backend, Buffer
 
 from ._cases_optional import OPTIONAL
 from ._data import FLOATS, Value
+
+Check: TypeAlias = tuple[str, Callable[[], None]]
+"""A description, and a function that raises when the backend is wrong."""
 
 LAYOUTS = ("permuted", "sliced", "flipped", "expanded")
 
@@ -102,3 +106,13 @@ def compare_all(
         except AssertionError as error:
             what = "copy" if primitive == "copy" else "result"
             raise AssertionError(f"{what} {position}: {error}") from None
+
+
+def expect_error(error: type[Exception], backend: Backend, call: Callable[[], object]) -> None:
+    try:
+        call()
+        backend.synchronize()
+    except error:
+        backend.synchronize()  # An error is reported once, and leaves the backend usable.
+    else:
+        raise AssertionError(f"expected {error.__name__}, and nothing was raised")

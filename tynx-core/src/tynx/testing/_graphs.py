@@ -13,7 +13,7 @@ from ._data import Ints, Source, Value, value
 from ._reference import answer
 
 
-class Builder:
+class Draft:
     """Builds a graph, and its expected values beside it."""
 
     def __init__(self, seed: str) -> None:
@@ -70,13 +70,13 @@ class Builder:
         return Graph(specs, self.inputs, self.nodes, outputs, constants, self.stable)
 
 
-def _passthrough(b: Builder) -> list[int]:
+def _passthrough(b: Draft) -> list[int]:
     x, y, _unused = b.input(3, 4), b.input(3, 4), b.input(2)
     z = b("neg", y)
     return [x, z, z, b.constant([1, 2], "int64"), b("reshape", z, shape=(12,)), b("exp", y)]
 
 
-def _elementwise(b: Builder) -> list[int]:
+def _elementwise(b: Draft) -> list[int]:
     x, row, column = b.input(6, 20), b.input(20), b.input(6, 1)
     shared = b("tanh", b("add", b("mul", x, b.constant(0.5)), row))
     mask = b("lt", shared, b("sin", column))
@@ -84,14 +84,14 @@ def _elementwise(b: Builder) -> list[int]:
     return [b("where", mask, b("mul", shared, shared), x), shared, count]
 
 
-def _many_operands(b: Builder) -> list[int]:
+def _many_operands(b: Draft) -> list[int]:
     total = b.input(5, 4)
     for _ in range(40):
         total = b("add", total, b.input(5, 4))
     return [total]
 
 
-def _views(b: Builder) -> list[int]:
+def _views(b: Draft) -> list[int]:
     x = b("exp", b.input(4, 6, 8))
     turned = b("permute", x, axes=(2, 0, 1))
     part = b("slice", turned, starts=(1, 0, 2), sizes=(3, 4, 2), steps=(2, 1, 3))
@@ -102,14 +102,14 @@ def _views(b: Builder) -> list[int]:
     return [patched, joined, turned, b("cumsum", part, axis=1)]
 
 
-def _swap(b: Builder) -> list[int]:
+def _swap(b: Draft) -> list[int]:
     """Every result could reuse the memory of an input that another result still needs."""
     x, y = b.input(16, 16), b.input(16, 16)
     turned = b("add", x, b("permute", x, axes=(1, 0)))
     return [b("add", x, y), b("sub", x, y), turned, b("matmul", y, x)]
 
 
-def _dense_layers(b: Builder) -> list[int]:
+def _dense_layers(b: Draft) -> list[int]:
     x, first, second = b.input(2, 33, 24), b.weight(40, 24), b.weight(40, 24)
     hidden = b("add", b("matmul", x, b("permute", first, axes=(1, 0))), b.weight(40))
     y = b("add", b("matmul", b("tanh", hidden), second), x)
@@ -118,7 +118,7 @@ def _dense_layers(b: Builder) -> list[int]:
     return [y, gram, b("sum", hidden, axes=(0, 1), keepdims=False)]
 
 
-def _transformer(b: Builder) -> list[int]:
+def _transformer(b: Draft) -> list[int]:
     x = b.input(2, 12, 32)
 
     def heads() -> int:
@@ -137,7 +137,7 @@ def _window(stride: int) -> dict[str, Ints]:
     return {"strides": (stride,) * 2, "pads_before": ones, "pads_after": ones, "dilations": ones}
 
 
-def _residual_block(b: Builder) -> list[int]:
+def _residual_block(b: Draft) -> list[int]:
     stem = b("conv", b.input(2, 3, 18, 18), b.weight(16, 3, 3, 3), **_window(1), groups=1)
     pooled = b("max_pool", b("relu", stem), kernel=(3, 3), **_window(2))
     inner = b("conv", pooled, b.weight(16, 16, 3, 3), b.weight(16), **_window(1), groups=1)
@@ -146,7 +146,7 @@ def _residual_block(b: Builder) -> list[int]:
     return [y, b("sum", y, axes=(2, 3), keepdims=True), b("reshape", inner, shape=(2, 1296))]
 
 
-def _convolution_gradients(b: Builder) -> list[int]:
+def _convolution_gradients(b: Draft) -> list[int]:
     x, weight, g = b.input(2, 8, 9, 9), b.input(12, 8, 3, 3), b.input(2, 12, 5, 5)
     y = b("relu", b("conv", x, weight, **_window(2), groups=1))
     g = b("relu_backward", g, y)
@@ -155,7 +155,7 @@ def _convolution_gradients(b: Builder) -> list[int]:
     return [b("add", dx, x), b("sub", weight, dw), b("sum", g, axes=(0, 2, 3), keepdims=False)]
 
 
-def _optimizer(b: Builder) -> list[int]:
+def _optimizer(b: Draft) -> list[int]:
     param, m, x = b.input(12, 8), b.input(12, 8), b.input(12, 12)
     v, step = b.given(b.draw.between(0.5, 2, (12, 8))), b.given(value(3, "float32"))
     rates = b.constant([0.1, 0.1, 0.001, 1e-8, 0, 0.01])
@@ -163,8 +163,8 @@ def _optimizer(b: Builder) -> list[int]:
     return [*updated, b("sum", param, axes=(0, 1), keepdims=False)]
 
 
-def _random(seed: int) -> Callable[[Builder], list[int]]:
-    def build(b: Builder) -> list[int]:
+def _random(seed: int) -> Callable[[Draft], list[int]]:
+    def build(b: Draft) -> list[int]:
         choose = Source(str(seed)).random
         pool = [b.input(8, 8), b.input(8, 8), b.weight(8, 8)]
         for _ in range(14):
@@ -187,7 +187,7 @@ def _random(seed: int) -> Callable[[Builder], list[int]]:
     return build
 
 
-GRAPHS: dict[str, Callable[[Builder], list[int]]] = {
+GRAPHS: dict[str, Callable[[Draft], list[int]]] = {
     "passthrough": _passthrough,
     "elementwise": _elementwise,
     "many operands": _many_operands,
