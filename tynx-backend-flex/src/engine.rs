@@ -2,7 +2,9 @@
 
 use burn_flex::Flex;
 use smallvec::SmallVec;
-use tynx_burn::{Buffers, BurnEngine, Combine, DType, Engine, Graph, Op, Result, Spec, Step};
+use tynx_burn::{
+    Buffers, BurnEngine, Combine, DType, Engine, Graph, Op, Own, Result, Settings, Spec, Step,
+};
 
 use crate::kernels::copy::copy;
 use crate::kernels::elementwise::{self, Function, Link, integers};
@@ -11,9 +13,9 @@ use crate::kernels::rows::{self, Softmax};
 use crate::kernels::{adam, attention, conv, matmul, movement, pool, random, reduce};
 use crate::memory::{self, out_of_memory};
 use crate::plan::{Fused, plan};
-use crate::simd;
 use crate::tensor::{Tensor, dense_strides};
 use crate::threads::{self, parallel_rows};
+use crate::{primitives, simd};
 
 /// About 20 µs of arithmetic, or of bytes moved.
 const BRIEF_WORK: f64 = 100_000.0;
@@ -279,6 +281,7 @@ impl Engine for Cpu {
     #[inline]
     fn run(&self, op: &Op, inputs: Buffers<Tensor>, outputs: &[Spec]) -> Result<Buffers<Tensor>> {
         match op {
+            Op::Own(own) => primitives::run(own, inputs, outputs),
             _ if outputs.len() > 1 && outputs[0].dtype.is_half() => {
                 self.run_widened(op, inputs, outputs)
             }
@@ -289,6 +292,10 @@ impl Engine for Cpu {
             Op::AdamUpdate => adam::adam(&inputs, &[]),
             _ => self.run_single(op, inputs, &outputs[0]).map(one),
         }
+    }
+
+    fn own_op(name: &str, settings: &dyn Settings) -> Result<Option<Own>> {
+        primitives::parse(name, settings)
     }
 
     fn plan(&self, graph: &mut Graph<Tensor>) -> Result<Vec<Step<Fused>>> {

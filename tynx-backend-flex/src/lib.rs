@@ -6,6 +6,7 @@ mod kernels;
 mod memory;
 mod packed;
 mod plan;
+mod primitives;
 mod simd;
 mod tensor;
 mod threads;

@@ -22,6 +22,9 @@ pub enum Form {
     Filters,
     Depthwise,
     Winograd,
+    Quads,
+    Taps,
+    Blocks,
 }
 
 /// A view of the storage, and the form that it is packed in.

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::{DType, Graph, Op, Result, Spec, Specs, Step, bail, ensure};
+use crate::{DType, Graph, Op, Own, Result, Settings, Spec, Specs, Step, bail, ensure};
 
 /// The operands or the results of one kernel.
 pub type Buffers<T> = SmallVec<[T; 4]>;
@@ -38,6 +38,11 @@ pub trait Engine: Send + Sync + Sized + 'static {
     /// Whether [`Engine::run`] takes this optional primitive.
     fn accepts(&self, _op: &Op, _inputs: &[&Spec]) -> bool {
         false
+    }
+
+    /// Reads an optional primitive that [`Op`] lacks, if this engine has a kernel for it.
+    fn own_op(_name: &str, _settings: &dyn Settings) -> Result<Option<Own>> {
+        Ok(None)
     }
 
     /// Runs one primitive. In a graph, an operand at its last use is moved in, not cloned.
@@ -101,7 +106,7 @@ pub fn check_op<E: Engine>(engine: &E, op: &Op, inputs: &[&Spec]) -> Result<Spec
     let outputs = op.infer(inputs)?;
     outputs.iter().try_for_each(|spec| check_spec(engine, spec))?;
     ensure!(
-        op.is_required() || engine.accepts(op, inputs),
+        op.is_required() || matches!(op, Op::Own(_)) || engine.accepts(op, inputs),
         NotImplemented,
         "this backend does not accept it for {}",
         inputs[0]

@@ -10,6 +10,7 @@ mod generic;
 mod graph;
 mod infer;
 mod op;
+mod own;
 mod program;
 #[doc(hidden)]
 pub mod python;
@@ -22,5 +23,6 @@ pub use generic::{BurnBuffer, BurnEngine, Data};
 pub use graph::{Graph, Node, Values};
 pub use infer::Specs;
 pub use op::{Binary, Combine, Compare, Gelu, Op, Reduce, Unary, Window};
+pub use own::{Own, OwnOp, Settings};
 pub use program::{Kernel, Program, Run, Step};
 pub use spec::{DType, Dims, MAX_RANK, Scalar, Spec, broadcast};

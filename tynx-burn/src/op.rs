@@ -1,6 +1,6 @@
 //! The primitives of `docs/primitives.md`, with their settings.
 
-use crate::{DType, Dims, Scalar, Spec};
+use crate::{DType, Dims, Own, Scalar, Spec};
 
 macro_rules! named {
     ($(#[$doc:meta])* $enum:ident { $($variant:ident $name:literal),+ }) => {
@@ -105,6 +105,7 @@ pub enum Op {
     MatmulInteger,
     RandomUniform { shape: Dims },
     AdamUpdate,
+    Own(Own),
 }
 
 impl Op {
@@ -156,6 +157,7 @@ impl Op {
             Self::MatmulInteger => "matmul_integer",
             Self::RandomUniform { .. } => "random_uniform",
             Self::AdamUpdate => "adam_update",
+            Self::Own(own) => own.0.name(),
         }
     }
 
@@ -195,6 +197,7 @@ impl Op {
         let per_filter = |weight: &Spec| weight.shape[1..].iter().product::<usize>() as f64;
         let scores = |q: &Spec, k: &Spec| count(q) / last(q).max(1.0) * k.shape[2] as f64;
         match self {
+            Self::Own(own) => own.0.flops(inputs, output),
             Self::Matmul | Self::MatmulInteger => 2.0 * count(output) * last(inputs[0]),
             Self::Conv { .. } => 2.0 * count(output) * per_filter(inputs[1]),
             Self::ConvInputGrad { .. } => 2.0 * count(inputs[0]) * per_filter(inputs[1]),

@@ -6,7 +6,7 @@ pub mod conv;
 pub mod copy;
 pub mod elementwise;
 pub mod epilogue;
-mod gemm;
+pub mod gemm;
 pub mod matmul;
 pub mod movement;
 pub mod pool;

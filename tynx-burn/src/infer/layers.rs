@@ -222,6 +222,7 @@ pub(super) fn infer(op: &Op, inputs: &[&Spec]) -> Result<Specs> {
             expect_shape("a state", state, &[3])?;
             Spec::new(shape, DType::F32)
         }
+        Op::Own(own) => return own.0.infer(inputs),
         Op::AdamUpdate => {
             let [param, grad, m, v, step, rates] = operands(inputs)?;
             let dtype = common(Class::Float, &inputs[..4])?;

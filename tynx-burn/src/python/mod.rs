@@ -108,7 +108,7 @@ pub fn accepts<E: Engine>(
     inputs: &Object<'_>,
     settings: &Object<'_>,
 ) -> PyResult<bool> {
-    let Ok(Some(op)) = parse::op(primitive, settings) else { return Ok(false) };
+    let Ok(Some(op)) = parse::op::<E>(primitive, settings) else { return Ok(false) };
     let specs: SmallVec<[Spec; 6]> = parse::collect(inputs, parse::spec)?;
     let specs: SmallVec<[&Spec; 6]> = specs.iter().collect();
     let checked = guard(|| {
@@ -130,7 +130,7 @@ pub fn run<'py, H: Handle>(
         unwrap::<H>(engine, &input).map(|buffer| operands.push(buffer.clone()))
     })?;
     let results = guard(|| {
-        let op = parse::known_op(primitive, settings)?;
+        let op = parse::known_op::<H::Engine>(primitive, settings)?;
         let mut specs = SmallVec::<[&Spec; 6]>::new();
         operands.iter().for_each(|operand| specs.push(operand.spec()));
         let outputs = check_op(device, &op, &specs)?;
@@ -157,7 +157,7 @@ pub fn compile<H: Handle>(
     engine: &Arc<H::Engine>,
     graph: &Object<'_>,
 ) -> PyResult<Program<H::Engine>> {
-    let parsed = parse::graph(graph, |buffer| unwrap::<H>(engine, buffer).cloned())?;
+    let parsed = parse::graph::<H::Engine>(graph, |buffer| unwrap::<H>(engine, buffer).cloned())?;
     Ok(graph.py().detach(|| guard(|| Program::compile(&**engine, parsed)))?)
 }
 

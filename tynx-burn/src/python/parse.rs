@@ -5,7 +5,7 @@ use pyo3::types::{PyFloat, PyList, PyString, PyTuple};
 use pyo3::{PyErr, intern};
 
 use crate::{Binary, Combine, Compare, DType, Dims, Error, ErrorKind, Gelu, Graph, Node, Op};
-use crate::{Reduce, Result, Scalar, Spec, Unary, Window};
+use crate::{Engine, Reduce, Result, Scalar, Settings, Spec, Unary, Window};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -87,8 +87,38 @@ fn setting<T>(
     value.map_err(|cause| Error::new(ErrorKind::Value, format!("bad setting {name:?} ({cause})")))
 }
 
+struct Named<'a, 'py>(&'a Object<'py>);
+
+impl Named<'_, '_> {
+    fn get<T>(&self, name: &str, read: fn(&Object<'_>) -> PyResult<T>) -> Result<T> {
+        setting(self.0, &PyString::new(self.0.py(), name), read)
+    }
+}
+
+impl Settings for Named<'_, '_> {
+    fn size(&self, name: &str) -> Result<usize> {
+        self.get(name, size)
+    }
+
+    fn dims(&self, name: &str) -> Result<Dims> {
+        self.get(name, dims)
+    }
+
+    fn float(&self, name: &str) -> Result<f64> {
+        self.get(name, float)
+    }
+
+    fn flag(&self, name: &str) -> Result<bool> {
+        self.get(name, flag)
+    }
+
+    fn text(&self, name: &str) -> Result<String> {
+        self.get(name, |object| text(object).map(str::to_owned))
+    }
+}
+
 /// The primitive of this name, or `None` if there is none.
-pub fn op(name: &str, settings: &Object<'_>) -> Result<Option<Op>> {
+pub fn op<E: Engine>(name: &str, settings: &Object<'_>) -> Result<Option<Op>> {
     macro_rules! get {
         ($name:literal, $read:ident) => {
             setting(settings, intern!(settings.py(), $name), $read)?
@@ -184,13 +214,13 @@ pub fn op(name: &str, settings: &Object<'_>) -> Result<Option<Op>> {
         "matmul_integer" => Op::MatmulInteger,
         "random_uniform" => Op::RandomUniform { shape: shape()? },
         "adam_update" => Op::AdamUpdate,
-        _ => return Ok(None),
+        _ => return Ok(E::own_op(name, &Named(settings))?.map(Op::Own)),
     }))
 }
 
 #[inline]
-pub fn known_op(name: &str, settings: &Object<'_>) -> Result<Op> {
-    op(name, settings)?
+pub fn known_op<E: Engine>(name: &str, settings: &Object<'_>) -> Result<Op> {
+    op::<E>(name, settings)?
         .ok_or_else(|| Error::new(ErrorKind::NotImplemented, "there is no such primitive"))
 }
 
@@ -208,27 +238,27 @@ pub fn spec(object: &Object<'_>) -> PyResult<Spec> {
     Ok(Spec { shape: dims(&spec.get_item(0)?)?, dtype: dtype(&spec.get_item(1)?)? })
 }
 
-fn node(object: &Object<'_>) -> PyResult<Node> {
+fn node<E: Engine>(object: &Object<'_>) -> PyResult<Node> {
     let node = fields(object, 5, "a Node")?;
     let (name, label) = (node.get_item(0)?, node.get_item(4)?);
     let (name, label) = (text(&name)?, label.cast::<PyString>()?.to_string_lossy());
     Ok(Node {
-        op: known_op(name, &node.get_item(3)?).map_err(|error| error.within(name, &label))?,
+        op: known_op::<E>(name, &node.get_item(3)?).map_err(|error| error.within(name, &label))?,
         inputs: collect(&node.get_item(1)?, size)?,
         outputs: collect(&node.get_item(2)?, size)?,
         label: label.into_owned(),
     })
 }
 
-pub fn graph<T>(
+pub fn graph<E: Engine>(
     graph: &Object<'_>,
-    buffer: impl Fn(&Object<'_>) -> PyResult<T>,
-) -> PyResult<Graph<T>> {
+    buffer: impl Fn(&Object<'_>) -> PyResult<E::Buffer>,
+) -> PyResult<Graph<E::Buffer>> {
     let constant = |item: &Object<'_>| Ok((size(&item.get_item(0)?)?, buffer(&item.get_item(1)?)?));
     Ok(Graph {
         values: collect(&graph.getattr("values")?, spec)?,
         inputs: collect(&graph.getattr("inputs")?, size)?,
-        nodes: collect(&graph.getattr("nodes")?, node)?,
+        nodes: collect(&graph.getattr("nodes")?, node::<E>)?,
         outputs: collect(&graph.getattr("outputs")?, size)?,
         constants: collect(&graph.getattr("constants")?.call_method0("items")?, constant)?,
         stable: collect(&graph.getattr("stable")?, size)?,

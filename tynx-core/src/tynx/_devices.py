@@ -30,13 +30,25 @@ class Device(str):
     _scalars: dict[Any, Any]
 
     def __new__(cls, name: str, index: int | None = None) -> Device:
-        return as_device(name if index is None else f"{name}:{index}")
+        full = name if index is None else f"{name}:{index}"
+        kind = full.partition(":")[0] if isinstance(full, str) else None
+        if kind in ("cuda", "mps", "xpu") and kind not in _plugins.plugins():
+            absent = str.__new__(_AbsentDevice, full)
+            absent.type = kind
+            return absent
+        return as_device(full)
 
     def __repr__(self) -> str:
         return f"device({str(self)!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return as_device, (str(self),)
+        return Device, (str(self),)
+
+
+class _AbsentDevice(Device):
+    """One of PyTorch's devices, which scripts name and compare. Putting a tensor there raises."""
+
+    __slots__ = ()
 
 
 _open: dict[str, Device] = {}

@@ -1,0 +1,61 @@
+//! The optional primitives that are declared beside their kernels, each as a [`Primitive`].
+
+use std::any::Any;
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use tynx_burn::{Buffers, Own, OwnOp, Result, Settings, Spec, Specs};
+
+use crate::tensor::Tensor;
+
+/// A primitive's settings, with its shape rule and its kernel.
+pub trait Primitive: Debug + Send + Sync + 'static {
+    fn parse(settings: &dyn Settings) -> Result<Self>
+    where
+        Self: Sized;
+
+    /// Checks all that `run` relies on. Core decomposes a call that fails here.
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs>;
+
+    fn flops(&self, inputs: &[&Spec], output: &Spec) -> f64 {
+        inputs[0].count().max(output.count()) as f64
+    }
+
+    /// The operands may have any layout, and may be empty if `infer` lets them.
+    fn run(&self, inputs: Buffers<Tensor>, outputs: &[Spec]) -> Result<Buffers<Tensor>>;
+}
+
+type Parse = fn(&dyn Settings) -> Result<Box<dyn Primitive>>;
+
+fn boxed<P: Primitive>(settings: &dyn Settings) -> Result<Box<dyn Primitive>> {
+    Ok(Box::new(P::parse(settings)?))
+}
+
+const PRIMITIVES: &[(&str, Parse)] = &[];
+
+#[derive(Debug)]
+struct Named(&'static str, Box<dyn Primitive>);
+
+impl OwnOp for Named {
+    fn name(&self) -> &'static str {
+        self.0
+    }
+
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        self.1.infer(inputs)
+    }
+
+    fn flops(&self, inputs: &[&Spec], output: &Spec) -> f64 {
+        self.1.flops(inputs, output)
+    }
+}
+
+pub fn parse(name: &str, settings: &dyn Settings) -> Result<Option<Own>> {
+    let found = PRIMITIVES.iter().find(|(known, _)| *known == name);
+    found.map(|(name, parse)| Ok(Own(Arc::new(Named(name, parse(settings)?))))).transpose()
+}
+
+pub fn run(own: &Own, inputs: Buffers<Tensor>, outputs: &[Spec]) -> Result<Buffers<Tensor>> {
+    let named = (&*own.0 as &dyn Any).downcast_ref::<Named>();
+    named.expect("`parse` makes every such operation").1.run(inputs, outputs)
+}
