@@ -78,3 +78,58 @@ def test_a_photograph_is_turned_upright(tmp_path):
     exif[0x0112] = 6
     Image.new("RGB", (8, 4)).save(tmp_path / "a/x.jpg", exif=exif)
     assert data.ImageFolder(tmp_path, mode="L")[0][0].shape == (1, 8, 4)
+
+
+def one_class(root, **images):
+    (root / "a").mkdir()
+    for name, values in images.items():
+        Image.fromarray(values).save(root / "a" / name.replace("_", "."))
+    return data.ImageFolder(root, mode="L")
+
+
+RAMP = np.linspace(0, 1, 12, dtype=np.float32).reshape(3, 4)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("values", [RAMP, RAMP * 255, (RAMP * 65535).astype(np.uint16)])
+def test_an_image_deeper_than_a_byte_keeps_its_shades(tmp_path, values):
+    dataset = one_class(tmp_path, x_tif=values)
+    np.testing.assert_allclose(dataset[0][0].numpy()[0], RAMP, atol=2e-5)
+    picture = dataset._picture(dataset.samples[0][0])
+    np.testing.assert_array_equal(picture, (RAMP * 255).round())
+
+
+@pytest.mark.parametrize("values", [RAMP - 1, RAMP * 3, RAMP * 900, RAMP * np.nan])
+def test_floats_of_an_unknown_range_are_refused(tmp_path, values):
+    with pytest.raises(ValueError, match=r"x\.tif: expected floats in \[0, 1\]"):
+        one_class(tmp_path, x_tif=values)[0]
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.int32])
+def test_bytes_in_a_deeper_file_are_said_to_be_black(tmp_path, dtype):
+    with pytest.warns(UserWarning, match="nearly black"):
+        one_class(tmp_path, x_tif=(RAMP * 255).astype(dtype))[0]
+
+
+def test_no_photo_is_skipped_unsaid(tmp_path):
+    grey = (RAMP * 255).astype(np.uint8)
+    assert len(one_class(tmp_path, x_png=grey, y_avif=grey, z_jp2=grey)) == 3
+    for name in ("a/phone.HEIC", "a/scan", "a/.shy.png", "a/notes.txt", "loose.jpg"):
+        (tmp_path / name).write_bytes(b"?")
+    pages = [Image.fromarray(grey)]
+    pages[0].save(tmp_path / "a/pages.tif", save_all=True, append_images=pages)
+    with pytest.warns(UserWarning) as caught:
+        data.ImageFolder(tmp_path)[0]
+    loose, skipped, frames = (str(each.message) for each in caught)
+    assert "1 file ('loose.jpg')" in loose and "first of its 2 frames" in frames
+    assert "3 files ('.shy.png', 'phone.HEIC', 'scan')" in skipped
+
+
+def test_linked_folders_are_followed_but_not_in_circles(tmp_path):
+    for folder in ("set/cat", "set/dog", "elsewhere"):
+        (tmp_path / folder).mkdir(parents=True)
+        Image.new("L", (2, 2)).save(tmp_path / folder / "x.png")
+    (tmp_path / "set/cat/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "set/cat")
+    (tmp_path / "set/cat/up").symlink_to("..")
+    assert data.ImageFolder(tmp_path / "set").targets == [0, 0, 1]

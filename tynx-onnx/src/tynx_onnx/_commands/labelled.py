@@ -199,7 +199,7 @@ def _from_csv(
 
 def _label_column(path: str) -> str | int:
     """The column that has a usual name for labels, or else the last."""
-    table = Table(path, [], None, None, None, 0)
+    table = Table.from_csv(path)
     usual = (name for name in table.names if name.lower() in ("label", "class", "target"))
     return next(usual, -1)
 

@@ -43,4 +43,15 @@ def is_amount(cell: str) -> bool:
 @lru_cache(4096)
 def is_number(cell: str) -> bool:
     """Whether a cell is a number with either decimal mark."""
-    return parse(cell, ".") is not None or parse(cell, ",") is not None
+    return either_number(cell) is not None
+
+
+def either_number(cell: str) -> float | None:
+    """The number in a cell, with a decimal point if it can have one, or else a comma."""
+    value = parse(cell, ".")
+    return parse(cell, ",") if value is None else value
+
+
+def is_code(cell: str) -> bool:
+    """Whether a cell is digits with a leading zero, which a number would lose."""
+    return len(cell) > 1 and cell[0] == "0" and cell.isdecimal()
