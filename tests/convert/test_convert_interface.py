@@ -141,3 +141,16 @@ def test_the_command(tmp_path, capsys):
     onnx.save(REFUSED["branch"], path)
     assert main(words) == 1
     assert capsys.readouterr().err.startswith("tynx: cannot convert node 'it' (If)")
+
+
+@pytest.mark.parametrize("has_ruff", [True, False])
+def test_python_is_the_same_program_with_ruff_and_without(has_ruff, tmp_path, monkeypatch):
+    names = [f"a_rather_long_name_for_input_{index}" for index in range(4)]
+    source = model([node("Sum", names, "y")], {name: [2] for name in names}, "y")
+    if not has_ruff:
+        monkeypatch.setenv("PATH", "")
+        monkeypatch.setattr("sys.executable", str(tmp_path / "python"))
+    arrays = [normal(2) + np.float32(index) for index in range(4)]
+    assert_same(run("tynx", converted("tynx", source, tmp_path), arrays), [sum(arrays)])
+    longest = max(map(len, (tmp_path / "model.py").read_text().splitlines()))
+    assert (longest <= 88) == has_ruff

@@ -6,6 +6,9 @@ import importlib
 import importlib.util
 import keyword
 import re
+import shutil
+import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +24,6 @@ from tynx.extend.sizes import is_dynamic
 from tynx_onnx._convert import forms, helpers, idioms
 from tynx_onnx._convert.body import call, identifiers
 from tynx_onnx._convert.layers import Layer, Layers, operands, orient_linear_weights
-from tynx_onnx._convert.layout import wrapped
 from tynx_onnx._convert.names import Names
 from tynx_onnx._convert.network import Network, Rewriter, rewrite
 from tynx_onnx._convert.python_statements import PythonBody, eps_of, per_axis, window_options
@@ -91,6 +93,7 @@ def write_module(lib: str, network: Network, folder: Path, name: str) -> None:
             state[f"{layer.name}.num_batches_tracked"] = np.zeros((), np.int64)
     state = {key: np.asarray(array, order="C") for key, array in state.items()}
     (folder / "model.py").write_text(_source(body, forward, state), "ascii", newline="\n")
+    _format(folder / "model.py")
     (folder / "model.safetensors").write_bytes(save(state))
     if lib == "torch" and importlib.util.find_spec("torch"):
         torch = importlib.import_module("torch")
@@ -98,6 +101,14 @@ def write_module(lib: str, network: Network, folder: Path, name: str) -> None:
         for key in (key for key, dtype in dtypes.items() if dtype == "bfloat16"):
             tensors[key] = tensors[key].bfloat16()
         torch.save(tensors, folder / "model.pth")
+
+
+def _format(path: Path) -> None:
+    """Without a working Ruff the code only keeps its long lines."""
+    # Beside this Python first: an environment that isn't activated is not on the PATH.
+    if ruff := shutil.which("ruff", path=Path(sys.executable).parent) or shutil.which("ruff"):
+        command = [ruff, "format", "--isolated", "--no-cache", str(path)]
+        subprocess.run(command, check=False, capture_output=True)
 
 
 def _is_whole(network: Network, statement: Statement) -> bool:
@@ -199,8 +210,11 @@ def _constructor(body: PythonBody) -> list[str]:
             lines.append(f'self.register_buffer("{name}", {blank.text})')
     if len(lines) == 1:
         return []
-    indented = [part for line in lines for part in wrapped(line, 2)]
-    return ["    def __init__(self) -> None:", *indented, ""]
+    return ["    def __init__(self) -> None:", *_in_method(lines), ""]
+
+
+def _in_method(lines: Sequence[str]) -> list[str]:
+    return [f"        {line}".rstrip() for line in lines]
 
 
 def _result(body: PythonBody, value: Value) -> str:
@@ -235,12 +249,12 @@ def _forward(body: PythonBody) -> list[str]:
     returned = "Tensor" if count == 1 else f"tuple[{', '.join(['Tensor'] * count)}]"
     returned = returned if 0 < count < 4 else "tuple[Tensor, ...]"
     return [
-        *wrapped(f"def forward({parameters}) -> {returned}:", 1),
+        f"    def forward({parameters}) -> {returned}:",
         *_docstring(body),
         *_checks(body),
-        *(part for line in preamble for part in wrapped(line, 2)),
+        *_in_method(preamble),
         *conditions,
-        *(part for line in lines for part in wrapped(line, 2)),
+        *_in_method(lines),
     ]
 
 
@@ -249,7 +263,7 @@ def _docstring(body: PythonBody) -> list[str]:
     lines = ['"""Run the model.']
     for title, entries in (("Args:", taken), ("Returns:", given)):
         lines += ["", title, *(f"    {entry}" for entry in entries)] if entries else []
-    return [f"        {line}".rstrip() for line in (*lines, '"""')]
+    return _in_method([*lines, '"""'])
 
 
 def _checks(body: PythonBody) -> list[str]:
@@ -259,7 +273,7 @@ def _checks(body: PythonBody) -> list[str]:
         name, size = body.parameters[inputs[at.input]], inputs[at.input].shape[at.axis]
         message = f"expected {name} to have size {size} on axis {at.axis}"
         lines.append(f"        if {name}.shape[{at.axis}] != {size}:")
-        lines += wrapped(f'raise ValueError("{message}")', 3)
+        lines.append(f'            raise ValueError("{message}")')
     return lines
 
 
@@ -268,7 +282,7 @@ def _conditions(body: PythonBody) -> list[str]:
     for size, operator, number in map(comparison, body.network.conditions):
         text = spelled(size, names, rust=False).text
         lines.append(f"        if {text} {OPPOSITES[operator]} {number}:")
-        lines += wrapped(f'raise ValueError("expected {text} {operator} {number}")', 3)
+        lines.append(f'            raise ValueError("expected {text} {operator} {number}")')
     return lines
 
 
