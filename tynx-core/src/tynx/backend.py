@@ -18,6 +18,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import pluggy
 from numpy.typing import NDArray
 
+from tynx._interpreter import Interpreter, check_wiring
+
 __all__ = [
     "CONTRACT_VERSION",
     "Backend",
@@ -25,10 +27,12 @@ __all__ = [
     "CompilingBackend",
     "Executable",
     "Graph",
+    "Interpreter",
     "Node",
     "Settings",
     "Spec",
     "StepTiming",
+    "check_wiring",
     "hookimpl",
 ]
 

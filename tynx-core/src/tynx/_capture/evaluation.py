@@ -11,6 +11,7 @@ from tynx._dim import substitute
 from tynx._engine.dispatch import apply_many
 from tynx._engine.state import current, using
 from tynx._engine.tensor import Tensor, wrap
+from tynx._interpreter import name_the_source
 from tynx.backend import Buffer, Settings
 
 
@@ -19,12 +20,6 @@ def specialised(settings: Settings, sizes: Mapping[str, int]) -> Settings:
     if not sizes or not settings:
         return settings
     return {name: substitute(setting, sizes) for name, setting in settings.items()}
-
-
-def name_the_source(error: Exception, label: str) -> None:
-    """Put the label of the operation that failed into an error's message."""
-    if label and len(error.args) == 1 and isinstance(error.args[0], str):
-        error.args = (f"{error.args[0]} (in {label})",)
 
 
 def evaluate(
@@ -64,7 +59,7 @@ def compute(
     device: Device,
 ) -> list[Buffer]:
     """The buffers of some values, computed at once from the buffers of others."""
-    with using(trace=None):
+    with using(trace=None, autocast=None):
         inputs = [
             wrap(buffer, substitute(value.shape, sizes), value.dtype, device)
             for value, buffer in given.items()

@@ -115,7 +115,8 @@ class CompiledFunction(Generic[_Result]):
             if x._node or x._leaf:
                 has_history = True
             specs.append((x.shape, x.dtype, x.device))
-        signature = tree, tuple(specs), has_history and _histories(tensors), current.grad_enabled
+        modes = has_history and _histories(tensors), current.grad_enabled, current.autocast
+        signature = tree, tuple(specs), modes
         try:
             replays = self._replays.get(signature, ())
         except TypeError as error:

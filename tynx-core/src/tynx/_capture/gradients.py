@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from tynx._capture.builder import Builder
 from tynx._capture.lowering import compile_program, run
-from tynx._capture.program import Program, Value, schedule, used_values
+from tynx._capture.program import Program, Value, now, schedule, used_values
 from tynx._capture.trace import Trace
 from tynx._devices import Device
 from tynx._dim import same, substitute
@@ -39,16 +39,18 @@ class Backward:
             if x._node is not None
         ]
         ends = {source for node, _ in starts for source in outside_sources(trace, node)}
+        first = now()
         arrived = propagate(starts, ends, retain_graph=True, create_graph=False, boundary=True)
         self.parents = list(arrived)
         self.outputs: list[Value] = [buffer_of(gradient) for gradient in arrived.values()]
         self.saved: list[Value] = []
+        self._repeated = {order for span in trace.repeated for order in span if order > first}
 
     def separate(self) -> None:
-        """Choose `saved`: whatever does not depend on a seed is left to the forward graph."""
+        """Choose `saved`: the forward graph gets what needs no seed and is not a recomputation."""
         seeded, ops = set(self.seeds.values()), []
         for op in schedule(self.outputs):
-            if not seeded.isdisjoint(op.inputs):
+            if op.order in self._repeated or not seeded.isdisjoint(op.inputs):
                 seeded.update(op.outputs)
                 ops.append(op)
         reads = used_values(ops, self.outputs)
@@ -69,6 +71,8 @@ class Backward:
 
         for op in schedule(self.outputs, set(self.saved)):
             live = [value for value in op.inputs if value in copies]
+            if not live and absent.isdisjoint(op.inputs):
+                continue  # A recomputation, which runs as it is.
             if not live:
                 absent.update(op.outputs)
             elif (

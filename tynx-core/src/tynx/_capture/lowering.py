@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tynx._capture.builder import constant_buffer, settings_key
-from tynx._capture.evaluation import name_the_source, specialised
+from tynx._capture.evaluation import specialised
 from tynx._capture.program import Program, Value
 from tynx._capture.trace import Trace
 from tynx._devices import Device, require_precision
 from tynx._dim import Sizes, substitute
 from tynx._dtypes import as_dtype
-from tynx._engine.primitive import PRIMITIVES, Primitive
+from tynx._engine.primitive import Primitive
 from tynx._engine.state import current, using
 from tynx._engine.tensor import wrap
-from tynx.backend import Buffer, Executable, Graph, Node, Settings, Spec, StepTiming
+from tynx.backend import Buffer, Executable, Graph, Interpreter, Node, Settings, Spec
 
 
 def decomposed(
@@ -26,7 +25,7 @@ def decomposed(
     assert primitive.decomposition is not None
     trace = Trace(strict=True, device=device)
     inputs = [trace.builder.input(shape, as_dtype(dtype)) for shape, dtype in specs]
-    with using(trace=trace, grad_enabled=False, label=""):
+    with using(trace=trace, grad_enabled=False, autocast=None, label=""):
         operands = [wrap(value, value.shape, value.dtype, device) for value in inputs]
         results = primitive.decomposition(*operands, **settings)
     return Program(
@@ -99,52 +98,6 @@ def lower(
     return Graph(writer.values, inputs, writer.nodes, outputs, writer.constants, frozenset(kept))
 
 
-class _Interpreter:
-    """The executable of a backend that has no `compile`."""
-
-    def __init__(self, graph: Graph, device: Device) -> None:
-        self._graph, self._run, self._synchronize = graph, device._run, device._backend.synchronize
-        last_use = {index: step for step, node in enumerate(graph.nodes) for index in node.inputs}
-        self._dead: list[list[int]] = [[] for _ in graph.nodes]
-        for index in last_use.keys() - set(graph.outputs):
-            self._dead[last_use[index]].append(index)
-
-    def run(self, inputs: Sequence[Buffer], donated: Sequence[int], /) -> list[Buffer]:
-        return self._interpret(inputs, None)
-
-    def profile(self, inputs: Sequence[Buffer]) -> list[StepTiming]:
-        times = [time.perf_counter()]
-
-        def after_step() -> None:
-            self._synchronize()
-            times.append(time.perf_counter())
-
-        self._interpret(inputs, after_step)
-        spans = zip(self._graph.nodes, times, times[1:], strict=False)
-        return [
-            StepTiming(node.primitive, node.label, end - start, 0) for node, start, end in spans
-        ]
-
-    def _interpret(
-        self, inputs: Sequence[Buffer], after_step: Callable[[], None] | None
-    ) -> list[Buffer]:
-        graph = self._graph
-        live = {**graph.constants, **dict(zip(graph.inputs, inputs, strict=True))}
-        for node, dead in zip(graph.nodes, self._dead, strict=True):
-            try:
-                result = self._run(node.primitive, [live[i] for i in node.inputs], node.settings)
-            except Exception as error:
-                name_the_source(error, node.label)
-                raise
-            several = PRIMITIVES[node.primitive].results > 1
-            live.update(zip(node.outputs, result if several else (result,), strict=True))
-            for index in dead:
-                del live[index]
-            if after_step is not None:
-                after_step()
-        return [live[index] for index in graph.outputs]
-
-
 def compile_program(
     program: Program,
     sizes: Mapping[str, int],
@@ -156,7 +109,7 @@ def compile_program(
     require_precision(device, precision)
     graph = lower(program, sizes, device, stable)._replace(precision=precision)
     native = getattr(device._backend, "compile", None)
-    executable: Executable = native(graph) if native else _Interpreter(graph, device)
+    executable: Executable = native(graph) if native else Interpreter(graph, device._backend)
     return executable
 
 

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 _clock = itertools.count()
 
 
+def now() -> int:
+    """A number between the `order` of the operations so far and of those to come."""
+    return next(_clock)
+
+
 class Value:
     """What stands for a buffer in a trace: an input, a constant, or an operation's result."""
 

@@ -17,7 +17,7 @@ from tynx._capture.replay import Plan, Replay, inline
 from tynx._capture.trace import Trace
 from tynx._dim import hint
 from tynx._engine.dispatch import settled
-from tynx._engine.state import current
+from tynx._engine.state import current, using
 from tynx._engine.tensor import Tensor
 from tynx._errors import CaptureError
 
@@ -49,10 +49,11 @@ class Staged:
     def __call__(self, *tensors: Tensor) -> Any:
         """Replay natively, or go through `apply` if a tape or a trace has to see the operations."""
         arguments = list(map(settled, tensors))
-        if current.trace is not None or current.grad_enabled:
+        is_watched = current.trace is not None or current.autocast is not None
+        if is_watched or current.grad_enabled:
             capture, sizes = self.capture(*arguments)
             sources = (*arguments, *(shadow.origin for shadow in capture.slots))
-            if current.trace is not None or any(x._node is not None for x in sources):
+            if is_watched or any(x._node is not None for x in sources):
                 return inline(capture, arguments, sizes)
         return self.replay(*arguments)(arguments)
 
@@ -110,9 +111,9 @@ class Staged:
         call: Any = tuple(tensors), {}
         tree = trees.flatten(call, [])
         self.trace_count += 1
-        capture = trace_call(
-            self._function, call, tree, tensors, shapes, trace, self._simplify
-        ).capture
+        with using(autocast=None):
+            traced = trace_call(self._function, call, tree, tensors, shapes, trace, self._simplify)
+        capture = traced.capture
         if capture is None:
             raise CaptureError("cannot capture a function that keeps a tensor outside its results")
         return capture

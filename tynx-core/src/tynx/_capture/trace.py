@@ -10,7 +10,8 @@ from __future__ import annotations
 import os
 import sys
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +22,7 @@ from tynx._capture.builder import Builder
 from tynx._capture.evaluation import compute
 from tynx._capture.guards import Guards
 from tynx._capture.materialise import materialise
-from tynx._capture.program import Value, schedule, used_values
+from tynx._capture.program import Value, now, schedule, used_values
 from tynx._devices import Device, as_device
 from tynx._dim import SizeScope, is_dynamic
 from tynx._dtypes import DType
@@ -107,6 +108,8 @@ class Trace:
         self.host_inputs: dict[Value, HostInput] = {}
         self.host_effects: list[Callable[[], object]] = []
         self.assignments: list[tuple[object, str, object]] = []
+        self.repeated: list[range] = []
+        """The `order` of the operations that were recorded afresh."""
         self.tensors: list[weakref.ref[Tensor]] = []
         self.nodes: weakref.WeakSet[TapeNode] = weakref.WeakSet()
 
@@ -140,6 +143,17 @@ class Trace:
         if primitive.results > 1:
             return self.builder.emit(primitive, inputs, settings, result, device)
         return self.builder.emit(primitive, inputs, settings, [result], device)[0]
+
+    @contextmanager
+    def afresh(self) -> Iterator[None]:
+        """A block whose operations are not merged with equal ones outside it."""
+        outer, self.builder = self.builder, Builder()
+        self.builder.owner, first = outer.owner, now()
+        try:
+            yield
+        finally:
+            self.builder = outer
+            self.repeated.append(range(first, now()))
 
     def claim(self, device: Device) -> bool:
         """Bind the graph to the device of an input. False if that broke the graph."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from tynx._engine.aliasing import assign, copy_of
-from tynx._engine.state import current, no_grad, set_grad_enabled
+from tynx._engine.state import current, no_grad, set_grad_enabled, using
 from tynx._engine.tape import Leaf, TapeNode
 from tynx._engine.tensor import Tensor
 
@@ -53,7 +53,7 @@ def propagate(
 
     pending: dict[TapeNode, Any] = {}
     arrived = {}
-    with set_grad_enabled(create_graph):
+    with using(grad_enabled=bool(create_graph), autocast=None):
         for node, seed in seeds:
             _accumulate(pending, node, seed)
         while nodes:

@@ -26,6 +26,8 @@ def apply(
     device: Device | None = None,
 ) -> Any:
     """Run a primitive, or record it if a trace is open. `device` is for one with no operands."""
+    if current.autocast is not None:
+        operands = current.autocast(primitive, operands)
     trace = current.trace
     if device is None:
         device = operands[0].device

@@ -7,11 +7,12 @@ import _signal as signal  # type: ignore[import-not-found]
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 if TYPE_CHECKING:
     from tynx._capture.trace import Trace
+    from tynx._engine.tensor import Tensor
     from tynx._random import Generator
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -24,6 +25,8 @@ class _ThreadState(threading.local):
     """Takes the default generator's place in a loader's threads, whose timing varies."""
     label: str = ""
     """Names the operations that a trace records, for errors and profiles."""
+    autocast: Callable[..., Sequence[Tensor]] | None = None
+    """Casts a primitive's operands, in an `autocast` block."""
     observer: Callable[..., None] | None = None
     """Shown each executable and its inputs before a replay runs it."""
 

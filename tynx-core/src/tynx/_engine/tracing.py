@@ -6,6 +6,7 @@ Outside a trace each of these does the plain thing.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,11 @@ def outside_trace() -> using:
 def labelled(label: str) -> using:
     """A block whose operations carry this label, in errors and profiles."""
     return using(label=label)
+
+
+def afresh() -> AbstractContextManager[None]:
+    """A block that computes again, in its place, what a trace may have recorded already."""
+    return nullcontext() if current.trace is None else current.trace.afresh()
 
 
 def graph_break(reason: str) -> None:
