@@ -18,7 +18,7 @@ wheel = $(VENV)/wheels/tynx_backend_$(1)-*.whl
 # These have targets of their own, because they need more than `make test` may.
 ELSEWHERE := models wgpu burn install
 
-.PHONY: demo test test-models test-wgpu test-burn test-install test-neon lint bench dist clean
+.PHONY: demo test test-models test-wgpu test-burn test-install test-oldest test-neon lint bench dist clean
 
 demo: $(VENV)/demo.done
 	$(BIN)/python examples/finetune_digits.py --output out/digits-tuned.onnx
@@ -34,6 +34,13 @@ test-wgpu: $(VENV)/test.done $(VENV)/wgpu.done
 
 test-burn test-install: test-%: $(VENV)/test.done
 	$(BIN)/python -m pytest tests/$* $(ARGS)
+
+# The lowest versions that tynx-core declares, put ahead of the environment's own.
+test-oldest: $(VENV)/test.done
+	$(PIP) --upgrade --no-deps --target $(VENV)/oldest numpy==1.26.0 pluggy==1.5.0 safetensors==0.4.0
+	PYTHONPATH=$(VENV)/oldest $(BIN)/python -m pytest tests/tensor/test_tensor_behaviour.py \
+	    tests/tensor/test_against_numpy.py tests/core/test_autograd.py \
+	    tests/training/test_saving.py tests/training/test_data_loading.py $(ARGS)
 
 test-neon: $(VENV)/tools.done
 	tests/flex/neon.sh

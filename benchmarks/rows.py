@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from benchmarks import inference, training
+from benchmarks import inference, quantized, training
 from benchmarks.measure import Row
 
 
@@ -32,15 +32,7 @@ ROWS = [
     _onnx("policy", 0.5, inference.run, "policy", 1),
     _onnx("distilgpt2", 1.2, inference.run, "distilgpt2", 1),
     _onnx("silero-vad", None, inference.run, "silero-vad", 1),
-    Row(
-        "minilm-int8",
-        partial(inference.run, "minilm-int8", 1, "tynx"),
-        {"tynx, float32": partial(inference.run, "minilm", 1, "tynx")},
-        1.0,
-        # Quantisation noise. tests/models holds it to ONNX Runtime's own.
-        tolerance=0.5,
-        models=("minilm", "minilm-int8"),
-    ),
+    *quantized.ROWS,
     Row(
         "eager-chain",
         partial(inference.eager_chain, "tynx"),

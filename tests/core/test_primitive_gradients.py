@@ -10,11 +10,17 @@ WINDOW = {"strides": (2, 1), "pads_before": (1, 0), "pads_after": (2, 1), "dilat
 CONV = WINDOW | {"groups": 2}
 POOL = WINDOW | {"kernel": (3, 2)}
 PICKS = np.array([[2, 0, 2, 1], [1, 1, 0, 2]])
+CODES = (np.arange(12, dtype=np.uint8) * 37).reshape(3, 2, 2)
+STARTS = np.array([2, 0])
 REGION = {"starts": (1, 0), "steps": (1, 2)}
 
 
 class Positive(tuple):
     """The shape of an operand that must be above zero."""
+
+
+class Frozen(tuple):
+    """The shape of an operand that the primitive's own gradient rule does not cover."""
 
 
 def case(name, *operands, **settings):
@@ -30,6 +36,23 @@ CASES = [
     *(case(n, Positive((2, 3))) for n in ["log", "log1p", "sqrt"]),
     *(case(n, (2, 1, 3), (4, 1)) for n in ["add", "sub", "mul", "atan2", "maximum", "minimum"]),
     *(case(n, (2, 1, 3), Positive((4, 1))) for n in ["div", "rem"]),
+    case("dequantize", (2, 3), Positive((3,)), np.array([1, -2, 0], np.int8)),
+    case("matmul_blocks", (2, 7), CODES, Frozen((3, 2)), bits=4, rounds=False),
+    case("matmul_blocks_input_grad", (2, 3), CODES, Frozen((3, 2)), bits=4, depth=7),
+    case("rms_norm", (2, 3, 5), (5,), eps=1e-3),
+    *(case("rotary", (2, 2, 3, 5), *[Frozen((1, 3, 2))] * 2, interleaved=i) for i in (True, False)),
+    *(
+        case(
+            "causal_attention",
+            (2, 4, 3, 2),
+            (2, 2, 5, 2),
+            (2, 2, 5, 3),
+            STARTS,
+            scale=0.7,
+            window=w,
+        )
+        for w in (0, 2)
+    ),
     case("pow", Positive((2, 3)), (3,)),
     case("where", np.array([True, False, True]), (2, 3), ()),
     case("cast", (3,), dtype=tynx.float64),
@@ -70,7 +93,16 @@ CASES = [
 
 def test_every_gradient_rule_has_a_case():
     with_rules = {name for name, primitive in PRIMITIVES.items() if primitive.gradient}
-    assert with_rules == {each.values[0] for each in CASES}
+    assert with_rules == {"quantize", *(each.values[0] for each in CASES)}
+
+
+def test_quantize_passes_the_gradient_straight_through_within_its_range():
+    x = tynx.tensor([-9.0, -1.3, 0.2, 3.1, 9.0], requires_grad=True)
+    scale, zero = tynx.tensor(0.5), tynx.tensor(1, dtype=tynx.int8)
+    codes = PRIMITIVES["quantize"](x, scale, zero, low=-8, high=7, dtype=tynx.float32)
+    codes.sum().backward()
+    assert codes.tolist() == [-8, -2, 1, 7, 7]
+    assert x.grad.tolist() == [0, 2, 2, 2, 0]
 
 
 @pytest.mark.parametrize(("name", "operands", "settings"), CASES)
@@ -81,7 +113,9 @@ def test_gradient_matches_central_differences(name, operands, settings, order):
         x if isinstance(x, np.ndarray) else rng.uniform(0.5 if type(x) is Positive else -2, 2, x)
         for x in operands
     ]
-    floats = [index for index, array in enumerate(arrays) if array.dtype.kind == "f"]
+    floats = [
+        i for i, x in enumerate(arrays) if x.dtype.kind == "f" and type(operands[i]) is not Frozen
+    ]
 
     def objective(values):
         tensors = [tynx.from_numpy(np.asarray(value)) for value in values]

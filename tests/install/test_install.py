@@ -111,7 +111,7 @@ def test_from_wheels_where_each_extra_brings_only_its_own(fresh, dist):
         (meta,) = dist.glob("tynx-*.whl")
         return fresh.install("--find-links", dist, f"{meta}{extra}")
 
-    fresh.install("numpy", "pluggy", "safetensors", "importlib-metadata")
+    fresh.install("numpy", "pluggy", "safetensors", "chardet", "importlib-metadata")
     assert install("") == OURS_ALWAYS
     run(fresh.python, "-c", AUTHORED_JOB, cwd=fresh.folder)
     assert install("[rl]") - {"tynx"} == {"tynx-rl"}
@@ -120,6 +120,10 @@ def test_from_wheels_where_each_extra_brings_only_its_own(fresh, dist):
     assert {name for name in install("[onnx]") if name.startswith("tynx-")} == {"tynx-onnx"}
     fresh.run_main_job()
     assert "default backend" in run(fresh.folder / "env/bin/tynx", "info")
+    assert fresh.install(ROOT / "examples/tynx-addon-example") == {"tynx-addon-example"}
+    run(fresh.python, ROOT / "tests/install/addon_job.py", cwd=fresh.folder)
+    printed = run(fresh.folder / "env/bin/tynx", "snake", "0.5", "--alpha", "2")
+    assert printed == "x 0.5  snake 0.8540  slope 1.9093\n"
 
 
 def test_wheels_are_small_and_carry_licences_and_types(dist):

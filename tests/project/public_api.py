@@ -43,8 +43,8 @@ def _walk(path, value, found, classes):
             _walk(f"{path}.{name}", getattr(value, name), found, classes)
         return
     found[path] = _parameters(value) if callable(value) else []
-    if inspect.isclass(value) and _is_ours(value) and value not in classes:
-        classes[value] = path
+    if inspect.isclass(value) and _is_ours(value):
+        classes.setdefault(value, []).append(path)
 
 
 def _commands(found):
@@ -59,14 +59,15 @@ def current():
     found, classes = {}, {}
     for root in ROOTS:
         _walk(root, importlib.import_module(root), found, classes)
-    for kind, path in classes.items():
+    for kind, paths in classes.items():
         # A member is listed once, under the most general public class that has it.
         listed_bases = [base for base in kind.__mro__[1:] if base in classes]
         for base in filter(_is_ours, kind.__mro__):
             for name in vars(base):
                 if not name.startswith("_") and not any(hasattr(b, name) for b in listed_bases):
                     member = getattr(kind, name)
-                    found[f"{path}.{name}"] = _parameters(member) if callable(member) else []
+                    words = _parameters(member) if callable(member) else []
+                    found.update({f"{path}.{name}": words for path in paths})
     _commands(found)
     return found
 

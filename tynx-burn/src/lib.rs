@@ -6,6 +6,7 @@
 
 mod engine;
 mod error;
+#[cfg(feature = "burn")]
 mod generic;
 mod graph;
 mod infer;
@@ -16,9 +17,11 @@ mod program;
 pub mod python;
 mod spec;
 
+#[cfg(feature = "burn")]
 pub use burn_backend;
 pub use engine::{Array, Buffers, Engine, check_op};
 pub use error::{Error, ErrorKind, Result, guard};
+#[cfg(feature = "burn")]
 pub use generic::{BurnBuffer, BurnEngine, Data};
 pub use graph::{Graph, Node, Values};
 pub use infer::Specs;

@@ -123,8 +123,8 @@ impl Scalar {
             DType::I16 | DType::U16 => put(&(int as u16).to_ne_bytes()),
             DType::I32 | DType::U32 => put(&(int as u32).to_ne_bytes()),
             DType::I64 | DType::U64 => put(&(int as u64).to_ne_bytes()),
-            DType::F16 => put(&burn_backend::f16::from_f64(float).to_ne_bytes()),
-            DType::BF16 => put(&burn_backend::bf16::from_f64(float).to_ne_bytes()),
+            DType::F16 => put(&half::f16::from_f64(float).to_ne_bytes()),
+            DType::BF16 => put(&half::bf16::from_f64(float).to_ne_bytes()),
             DType::F32 => put(&(float as f32).to_ne_bytes()),
             DType::F64 => put(&float.to_ne_bytes()),
         }

@@ -14,7 +14,7 @@ from tynx._primitives.movement import reshape
 from tynx._primitives.windows import Window
 
 
-def _output_shape(x: Shape, weight: Shape, groups: int, **window: Shape) -> Shape:
+def convolved_shape(x: Shape, weight: Shape, groups: int, **window: Shape) -> Shape:
     if len(x) < 3 or len(weight) != len(x):
         raise ShapeError(
             f"expected an input (batch, channels, …) and a weight of the same rank, got {x} and "
@@ -31,7 +31,7 @@ def _output_shape(x: Shape, weight: Shape, groups: int, **window: Shape) -> Shap
 
 
 def _conv_rule(x: Operand, weight: Operand, *bias: Operand, **settings: Any) -> Result:
-    shape = _output_shape(x.shape, weight.shape, **settings)
+    shape = convolved_shape(x.shape, weight.shape, **settings)
     if bias:
         expect_shape("a bias", bias[0], weight.shape[:1])
     return shape, common_dtype(FLOAT, x, weight, *bias)
@@ -41,7 +41,7 @@ def _input_grad_rule(g: Operand, weight: Operand, size: Shape, **settings: Any) 
     expect_rank("an input", g, 3)
     expect_rank("a weight", weight, 3)
     shape = (g.shape[0], weight.shape[1] * settings["groups"], *size)
-    expect_shape("an input", g, _output_shape(shape, weight.shape, **settings))
+    expect_shape("an input", g, convolved_shape(shape, weight.shape, **settings))
     return shape, common_dtype(FLOAT, g, weight)
 
 
@@ -49,7 +49,7 @@ def _weight_grad_rule(g: Operand, x: Operand, kernel: Shape, **settings: Any) ->
     expect_rank("a gradient", g, 3)
     expect_rank("an input", x, 3)
     shape = (g.shape[1], x.shape[1] // max(settings["groups"], 1), *kernel)
-    expect_shape("a gradient", g, _output_shape(x.shape, shape, **settings))
+    expect_shape("a gradient", g, convolved_shape(x.shape, shape, **settings))
     return shape, common_dtype(FLOAT, g, x)
 
 
@@ -70,7 +70,7 @@ def _by_group(g: Tensor, groups: int) -> Tensor:
 
 def _conv(x: Tensor, weight: Tensor, *bias: Tensor, groups: int, **window: Shape) -> Tensor:
     y = matmul(_filters(weight, groups), _patches(x, Window(weight.shape[2:], **window), groups))
-    y = reshape(y, shape=_output_shape(x.shape, weight.shape, groups, **window))
+    y = reshape(y, shape=convolved_shape(x.shape, weight.shape, groups, **window))
     if bias:
         y = y + reshape(bias[0], shape=(y.shape[1], *(1 for _ in y.shape[2:])))
     return y

@@ -2,6 +2,7 @@
 
 from tynx._dtypes import highest, lowest
 from tynx._ops.subscripts import from_front
+from tynx._primitives.blocks import unpacked
 from tynx._primitives.elementwise import keep_where, widened
 from tynx._primitives.indexing import spread
 from tynx._primitives.matmul import transposed
@@ -24,6 +25,7 @@ __all__ = [
     "slice_axis",
     "spread",
     "transposed",
+    "unpacked",
     "widened",
     "zeros_as",
 ]

@@ -7,7 +7,9 @@ Call one with tensors by position and settings by name. It neither promotes nor 
 from tynx._engine.primitive import PRIMITIVES
 from tynx._primitives.activation import gelu, log_softmax, relu, sigmoid, softmax
 from tynx._primitives.attention import attention
+from tynx._primitives.blocks import matmul_blocks
 from tynx._primitives.convolution import conv, conv_input_grad
+from tynx._primitives.decoder import causal_attention, rms_norm, rotary
 from tynx._primitives.elementwise import (
     abs_,
     add,
@@ -44,6 +46,7 @@ from tynx._primitives.elementwise import (
     where,
 )
 from tynx._primitives.indexing import gather, index_add, scatter, take
+from tynx._primitives.integer import conv_integer
 from tynx._primitives.matmul import matmul, matmul_integer
 from tynx._primitives.movement import (
     concat,
@@ -57,6 +60,7 @@ from tynx._primitives.movement import (
 )
 from tynx._primitives.normalization import batch_norm, layer_norm
 from tynx._primitives.pooling import avg_pool, max_pool
+from tynx._primitives.quantization import dequantize, quantize, quantize_dynamic
 from tynx._primitives.random import random_uniform
 from tynx._primitives.recurrent import recurrent
 from tynx._primitives.reduction import argmax, argmin, argsort, cumsum, max_, min_, prod, sum_
@@ -79,11 +83,14 @@ __all__ = [
     "bitwise_or",
     "bitwise_xor",
     "cast",
+    "causal_attention",
     "concat",
     "conv",
     "conv_input_grad",
+    "conv_integer",
     "cos",
     "cumsum",
+    "dequantize",
     "div",
     "eq",
     "erf",
@@ -102,6 +109,7 @@ __all__ = [
     "log_softmax",
     "lt",
     "matmul",
+    "matmul_blocks",
     "matmul_integer",
     "max_",
     "max_pool",
@@ -114,11 +122,15 @@ __all__ = [
     "permute",
     "pow_",
     "prod",
+    "quantize",
+    "quantize_dynamic",
     "random_uniform",
     "recurrent",
     "relu",
     "rem",
     "reshape",
+    "rms_norm",
+    "rotary",
     "round_",
     "scatter",
     "shift_left",
