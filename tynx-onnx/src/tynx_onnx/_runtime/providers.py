@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tynx.extend import Device, as_device, backend_for
@@ -28,14 +28,23 @@ def choose_device(backend: str | None, providers: str | Sequence[Any] | None) ->
     failures = []
     for provider in [providers] if isinstance(providers, str) else providers:
         name, options = provider if isinstance(provider, tuple) else (provider, {})
-        wanted = _BACKENDS.get(name, name)
-        if wanted == backend_for("gpu") and int(options.get("device_id", 0)):
-            wanted = f"{wanted}:{options['device_id']}"
         try:
-            return as_device(wanted)
+            return device_of(name, options)
         except (RuntimeError, ValueError) as error:
             failures.append(f"{name}: {error}")
     raise RuntimeError("none of the providers can be used. " + " ".join(failures))
+
+
+def device_of(provider: str, options: Mapping[str, Any]) -> Device:
+    """Open a provider's backend, or raise the reason that it cannot be used."""
+    wanted = _BACKENDS.get(provider, provider)
+    if wanted == backend_for("gpu") and int(options.get("device_id", 0)):
+        wanted = f"{wanted}:{options['device_id']}"
+    return as_device(wanted)
+
+
+def known_providers() -> list[str]:
+    return list(_BACKENDS)
 
 
 def provider_name(device: str) -> str:
