@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -60,12 +61,28 @@ def tensor(
     if wanted is None and array.dtype == np.float64 and not _holds_doubles(data):
         wanted = _dtypes.float32
     if wanted is not None:
-        # From `data` again, so that NumPy refuses a Python int that doesn't fit.
+        if wanted.is_integer and isinstance(data, float | Sequence):
+            _expect_to_fit(data, array, wanted)
+        # From `data` again: beside a float, a large int has been rounded in `array`.
         source = data if wanted.is_integer else array
         with np.errstate(over="ignore"):
             array = np.asarray(source, "float32" if wanted is _dtypes.bfloat16 else str(wanted))
     result = from_numpy(array, device=device)
     return finished(as_type(result, wanted or result.dtype), requires_grad)
+
+
+def _expect_to_fit(data: Any, array: NDArray[Any], dtype: DType) -> None:
+    """Refuse Python numbers outside an integer dtype, which NumPy 1 wraps. Arrays are cast."""
+    low, high = _dtypes.lowest(dtype), _dtypes.highest(dtype)
+    if not array.size or (low <= array.min().item() and array.max().item() <= high):
+        return
+    pending = [data]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Sequence):
+            pending += item
+        elif isinstance(item, int | float | np.number) and not low <= int(item) <= high:
+            raise OverflowError(f"tensor: expected values that fit {dtype}, got {item}")
 
 
 def _holds_symbols(data: Any) -> bool:
