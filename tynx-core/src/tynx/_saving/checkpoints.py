@@ -65,7 +65,7 @@ def load_checkpoint(
     """Restore the objects given and the random state, and return the checkpoint's `extra`.
 
     If anything does not fit, the error lists it all and nothing changes. `strict=False` lets the
-    model's keys differ. A file of weights alone, such as PyTorch's safetensors, fills the model.
+    model's keys differ. A file of weights alone, such as PyTorch's state dict, fills the model.
     """
     parts = _given(model=model, optimizer=optimizer, scheduler=scheduler)
     saved, kind = objects.read(path, "cpu")
@@ -73,7 +73,7 @@ def load_checkpoint(
         if not isinstance(saved, Mapping) or not all(isinstance(x, Tensor) for x in saved.values()):
             raise CheckpointError(
                 f"cannot load {objects.describe(path)}: expected a checkpoint or a state dict, got "
-                "something else that tynx.save wrote; open it with tynx.load"
+                "something else; open it with tynx.load"
             )
         saved = {"model": _with_tied_weights(saved, model)}
     problems = list(_misfits(saved, parts))

@@ -34,7 +34,8 @@ _OPENING = b'{"__metadata__":{"tynx.sha256":"'
 _BLANK = b"0" * 64
 _DIGEST = slice(8 + len(_OPENING), 8 + len(_OPENING) + len(_BLANK))
 _MAX_HEADER_BYTES = 100_000_000  # The library's limit.
-_PYTORCH_ADVICE = "tynx never unpickles, so save its tensors with safetensors.torch.save_file"
+_PYTORCH_ADVICE = "of pickles, tynx reads only what torch.save wrote"
+_PYTORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
 class CheckpointError(ValueError, RuntimeError):
@@ -90,6 +91,13 @@ def write(
     stream.write(digest.hexdigest().encode())
 
 
+def is_from_pytorch(head: bytes) -> bool:
+    """Whether a file starts as `torch.save` starts one."""
+    if head.startswith(b"PK\x03\x04"):
+        return b".pkl" in head or b"/data/" in head or b"/.format_version" in head
+    return head.startswith(b"\x80") and _PYTORCH_MAGIC in head[:32]
+
+
 def _metadata(data: bytes) -> dict[str, str]:
     if not _files.is_safetensors(data[: _files.HEAD_BYTES]):
         kind = _files.looks_like(data[: _files.HEAD_BYTES], _PYTORCH_ADVICE)
@@ -128,14 +136,16 @@ def _decoded(name: str, entry: Mapping[str, Any]) -> Stored:
         raise CheckpointError(f"{name} has the dtype {entry['dtype']}, which tynx lacks")
     if len(shape) > MAX_RANK or math.prod(filter(None, shape)) >= 2**60:
         raise CheckpointError(f"{name} has the shape {shape}, which is too large")
-    array: NDArray[Any]
+    return Stored(elements(entry["data"], dtype).reshape(shape), dtype)
+
+
+def elements(data: Any, dtype: _dtypes.DType) -> NDArray[Any]:
+    """The values in little-endian bytes, with bfloat16 widened to float32."""
     if dtype is _dtypes.bfloat16:
-        array = (np.frombuffer(entry["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
-    elif dtype is _dtypes.bool_:
-        array = np.frombuffer(entry["data"], np.uint8) != 0
-    else:
-        array = np.frombuffer(entry["data"], np.dtype(str(dtype)).newbyteorder("<"))
-    return Stored(array.reshape(shape), dtype)
+        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
+    if dtype is _dtypes.bool_:
+        return np.not_equal(np.frombuffer(data, np.uint8), 0)
+    return np.frombuffer(data, np.dtype(str(dtype)).newbyteorder("<"))
 
 
 def read(data: bytes) -> tuple[dict[str, Stored], dict[str, str]]:

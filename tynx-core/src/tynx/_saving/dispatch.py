@@ -54,13 +54,13 @@ def load(
     weights_only: bool | None = None,
     **onnx_options: Any,
 ) -> Any:
-    """Open an ONNX model or a safetensors file, told apart by their contents.
+    """Open an ONNX model, a safetensors file or a PyTorch file, told apart by their contents.
 
     A model gives a `Session`, or with `trainable="auto"` a module: see `tynx.onnx.load`.
 
-    A safetensors file gives what `tynx.save` stored or, from another tool, a state dict. Its
-    tensors go to the backend `map_location`, or the default one. Nothing is ever unpickled, so
-    `weights_only` changes nothing.
+    A safetensors file gives what `tynx.save` stored or, from another tool, a state dict. What
+    `torch.save` wrote gives its tensors and plain values. They go to the backend `map_location`, or
+    the default one. No code in a file is ever run, so `weights_only` changes nothing.
     """
     if hasattr(source, "read"):
         source = source.read()
@@ -97,7 +97,12 @@ def _head(source: Any) -> bytes:
 
 
 def _is_meant_as_tensors(source: Any, head: bytes) -> bool:
-    """Which reader should say what is wrong with a file that is neither kind."""
+    """Whether it is PyTorch's, or else which reader should say what is wrong with it."""
+    if head.startswith((b"PK", b"\x80")):
+        from tynx._saving.container import is_from_pytorch
+
+        if is_from_pytorch(head):
+            return True
     # A model starts with its IR version, field 1.
     if head.startswith(b"\x08") or not isinstance(source, str | os.PathLike):
         return False

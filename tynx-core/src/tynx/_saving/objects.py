@@ -73,7 +73,13 @@ def read(source: Source, device: str | None) -> tuple[Any, str]:
         return as_device(device)
 
     try:
-        tensors, metadata = container.read(_contents(source))
+        data = _contents(source)
+        if container.is_from_pytorch(data[: _files.HEAD_BYTES]):
+            from tynx._saving import pytorch_files
+
+            return pytorch_files.read(data, place), "weights"
+        tensors, metadata = container.read(data)
+        del data
         if "tynx.format" not in metadata:
             weights = OrderedDict((name, tensors.pop(name).tensor(place())) for name in [*tensors])
             # safetensors.torch.save_model stores tied weights once, and names the others here.
