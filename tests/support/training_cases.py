@@ -16,6 +16,17 @@ OPTIMIZERS = [
     ("RMSprop", {"lr": 0.002}),
     ("RMSprop", {"lr": 0.001, "momentum": 0.9, "centered": True, "weight_decay": 0.1}),
     ("RMSprop", {"lr": 0.001, "alpha": 0.9, "eps": 1e-3, "maximize": True}),
+    ("RAdam", {"lr": 0.01}),
+    ("RAdam", {"betas": (0.8, 0.9), "weight_decay": 0.3, "decoupled_weight_decay": True}),
+    ("Adagrad", {}),
+    ("Adagrad", {"lr": 0.1, "lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 2}),
+    ("Adadelta", {}),
+    ("Adadelta", {"lr": 0.5, "rho": 0.8, "eps": 1e-3, "weight_decay": 0.1, "maximize": True}),
+    ("Adafactor", {}),
+    (
+        "Adafactor",
+        {"lr": 0.2, "beta2_decay": -0.5, "eps": (1e-3, 0.9), "weight_decay": 0.1, "d": 2},
+    ),
 ]
 
 SCHEDULERS = {

@@ -9,6 +9,8 @@ from support.training_cases import OPTIMIZERS, SCHEDULERS, Problem
 def converted(value, library):
     if isinstance(value, dict):
         return {key: converted(item, library) for key, item in value.items()}
+    if isinstance(value, list):
+        return [converted(item, library) for item in value]
     return library.from_numpy(value.numpy().copy()) if hasattr(value, "numpy") else value
 
 
@@ -94,3 +96,75 @@ def test_restarts_at_fractional_epochs(growth):
         return [scheduler.step(n / 4) or scheduler.get_last_lr() for n in range(100)]
 
     np.testing.assert_allclose(rates(tynx), rates(torch), rtol=1e-9)
+
+
+@pytest.mark.parametrize("source", [torch, tynx])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lr": 0.1, "max_iter": 4, "history_size": 3},
+        {"max_iter": 6, "line_search_fn": "strong_wolfe"},
+        {"lr": 30, "max_iter": 4, "max_eval": 30, "line_search_fn": "strong_wolfe"},
+        {"lr": 0.001, "max_iter": 4, "max_eval": 30, "line_search_fn": "strong_wolfe"},
+    ],
+)
+def test_lbfgs(options, source):
+    def rosenbrock(library):
+        x = library.tensor([-1.2, 1, 0.3, -0.5], dtype=library.float64, requires_grad=True)
+        optimizer, losses = library.optim.LBFGS([x], **options), []
+
+        def closure():
+            optimizer.zero_grad()
+            loss = (10 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
+            loss.backward()
+            losses.append(loss.item())
+            return loss
+
+        return x, optimizer, closure, losses
+
+    target = tynx if source is torch else torch
+    (x, first, closure, losses), (y, second, other_closure, others) = map(
+        rosenbrock, (source, target)
+    )
+    for _ in range(2):
+        assert first.step(closure).item() == pytest.approx(second.step(other_closure).item())
+    second.load_state_dict(converted(first.state_dict(), target))
+    first.step(closure), second.step(other_closure)
+    np.testing.assert_allclose(losses, others, rtol=1e-6)
+    np.testing.assert_allclose(x.tolist(), y.tolist(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("captured", [False, True])
+@pytest.mark.parametrize("kind", ["swa", "ema", "ema with buffers", "own"])
+def test_averaged_weights(kind, captured):
+    batches = np.random.default_rng(0).normal(size=(6, 5, 3)).astype(np.float32)
+
+    def run(library):
+        swa, nn = library.optim.swa_utils, library.nn
+        model = nn.Sequential(nn.Linear(3, 2, bias=False), nn.BatchNorm1d(2))
+        model[0].weight.data.copy_(library.tensor(batches[0, :2]))
+        options = {"multi_avg_fn": swa.get_ema_multi_avg_fn(0.7)} if "ema" in kind else {}
+        options |= {"avg_fn": lambda old, new, n: old + new / n} if kind == "own" else {}
+        average = swa.AveragedModel(model, use_buffers="buffers" in kind, **options)
+        optimizer = library.optim.SGD(model.parameters(), 0.1)
+        scheduler = swa.SWALR(optimizer, 0.02, 3, "cos" if kind == "swa" else "linear")
+
+        def step(x):
+            optimizer.zero_grad()
+            (model(x) - x[:, :2]).square().mean().backward()
+            optimizer.step()
+            average.update_parameters(model)
+            scheduler.step()
+
+        step = tynx.compile(step, fullgraph=True) if captured and library is tynx else step
+        for batch in batches:
+            step(library.tensor(batch))
+        before = {name: x.tolist() for name, x in average.state_dict().items()}
+        swa.update_bn([(library.tensor(batch), 0) for batch in batches], average.eval())
+        return before, average(library.tensor(batches[0])).tolist()
+
+    (ours, got), (theirs, expected) = run(tynx), run(torch)
+    assert list(ours) == list(theirs)
+    for name in theirs:
+        np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-5, atol=1e-6, err_msg=name)
+    np.testing.assert_allclose(got, expected, atol=1e-4)

@@ -11,8 +11,9 @@ from typing import Any
 from tynx import _dtypes
 from tynx._engine.aliasing import assign
 from tynx._engine.state import committing, enable_grad, no_grad, state_lock
-from tynx._engine.tensor import Tensor
+from tynx._engine.tensor import Shape, Tensor
 from tynx._engine.tracing import graph_break, guard_value, hyperparameters, outside_trace
+from tynx._primitives.elementwise import where
 from tynx._primitives.sources import filled
 from tynx.nn.module import clear_gradients
 from tynx.optim._options import ParamGroup, ParamState
@@ -35,7 +36,7 @@ class Optimizer:
     """
 
     _slots: tuple[str, ...] = ()
-    """The names of the state tensors that have their parameter's shape."""
+    """The names of the state tensors that hold weights' statistics, in their parameter's dtype."""
 
     def __init__(self, params: Iterable[Any], defaults: Mapping[str, Any]) -> None:
         self.defaults = dict(defaults)
@@ -92,6 +93,11 @@ class Optimizer:
         """Update every parameter that has a gradient: all of them, or on an error none."""
         with enable_grad():
             loss = closure() if closure else None
+        self._step_unless(None)
+        return loss
+
+    def _step_unless(self, skip: Tensor | None) -> None:
+        """With a 0-d bool `skip` that is true, every tensor keeps its value."""
         writes: Writes = []
         with no_grad():
             for index, group in enumerate(self._plain_groups()):
@@ -104,11 +110,12 @@ class Optimizer:
                             rates[kind] = self._unpack(numbers)
                         grad = -grad if group.get("maximize") else grad
                         writes += self._update(param, grad, group, rates[kind])
+            if skip is not None:
+                writes = [(old, where(skip, old, new)) for old, new in writes]
             guard_value(self._layout)
             with committing():
                 for target, value in writes:
                     assign(target, value)
-        return loss
 
     def _plain_groups(self) -> list[dict[str, Any]]:
         # Copies, because reading an option of the real group ties the graph to its value.
@@ -126,17 +133,22 @@ class Optimizer:
     def _rate_reader(self, index: int) -> Callable[[], Sequence[float]]:
         return lambda: self._rates(self.param_groups[index].copy())
 
-    def _slot(self, param: Tensor, name: str, start: int = 0) -> Tensor:
+    def _slot(self, param: Tensor, name: str, start: float = 0) -> Tensor:
         """A state tensor that is older than any open trace, and follows its parameter's moves."""
         state = self.state[param]
-        shape, dtype = (param.shape, param.dtype) if name in self._slots else ((), _wide(param))
+        is_count = name not in self._slots
+        dtype = _wide(param) if is_count else param.dtype
         slot: Tensor | None = state.get(name)
         if slot is None or slot.device is not param.device or slot.dtype is not dtype:
             with outside_trace():
                 if slot is None:
+                    shape = () if is_count else self._slot_shape(param, name)
                     slot = filled(shape, start, dtype, param.device)
                 slot = state[name] = slot.to(param.device, dtype)
         return slot
+
+    def _slot_shape(self, param: Tensor, name: str) -> Shape:
+        return param.shape
 
     def _check(self, group: Options) -> None:
         """Refuse options that make no sense."""
@@ -214,8 +226,8 @@ class Optimizer:
             for name, value in state.items():
                 if value is not None and name in self._slots:
                     got = value.shape if isinstance(value, Tensor) else type(value).__name__
-                    if got != param.shape:
-                        yield f"state.{number}.{name}: expected a tensor {param.shape}, got {got}"
+                    if got != (shape := self._slot_shape(param, name)):
+                        yield f"state.{number}.{name}: expected a tensor {shape}, got {got}"
 
     def _adopted(self, param: Tensor, name: str, value: Any) -> Any:
         """A copy of a saved piece of state, beside its parameter."""
