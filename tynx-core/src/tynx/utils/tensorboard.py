@@ -7,10 +7,13 @@ import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Self, SupportsFloat
+from typing import Any, Self, SupportsFloat
+
+import numpy as np
 
 from tynx._engine.tracing import graph_break
 from tynx._files import PathLike
+from tynx.utils._summaries import as_array, as_pixels, buckets, png
 
 __all__ = ["SummaryWriter"]
 
@@ -49,12 +52,24 @@ def _field(number: int, value: int | bytes) -> bytes:
 
 
 class SummaryWriter:
-    """Logs scalars and text to a new event file in `log_dir`, by default a new folder in `runs`."""
+    """Logs to a new event file in `log_dir`, by default a new folder in `runs`.
 
-    def __init__(self, log_dir: PathLike | None = None, comment: str = "") -> None:
+    Each event is written at once, so `max_queue` and `flush_secs` change nothing.
+    """
+
+    def __init__(
+        self,
+        log_dir: PathLike | None = None,
+        comment: str = "",
+        *,
+        max_queue: int = 10,
+        flush_secs: float = 120,
+        filename_suffix: str = "",
+    ) -> None:
         self.log_dir = os.fspath(log_dir or Path("runs", time.strftime("%b%d_%H-%M-%S") + comment))
         os.makedirs(self.log_dir, exist_ok=True)
-        self._path = Path(self.log_dir, f"events.out.tfevents.{time.time():.6f}.{os.getpid()}")
+        name = f"events.out.tfevents.{time.time():.6f}.{os.getpid()}{filename_suffix}"
+        self._path = Path(self.log_dir, name)
         self._event(_field(3, b"brain.Event:2"), None)
 
     def _event(self, fields: bytes, walltime: float | None) -> None:
@@ -76,7 +91,10 @@ class SummaryWriter:
         walltime: float | None = None,
     ) -> None:
         """Log one number."""
-        value = float(scalar_value)
+        values = as_array(scalar_value)
+        if values.size != 1:
+            raise ValueError(f"add_scalar: expected one number, got shape {values.shape}")
+        value = float(values.item())
         value = value * float("inf") if abs(value) > 3.4e38 else value
         self._summary(tag, b"\x15" + struct.pack("<f", value), global_step, walltime)
 
@@ -103,6 +121,54 @@ class SummaryWriter:
         tensor = _field(1, _STRING_TENSOR) + shape + _field(8, text_string.encode())
         body = _field(8, tensor) + _field(9, _field(1, _field(1, b"text")))
         self._summary(f"{tag}/text_summary", body, global_step, walltime)
+
+    def add_image(
+        self,
+        tag: str,
+        img_tensor: Any,
+        global_step: int | None = None,
+        walltime: float | None = None,
+        dataformats: str = "CHW",
+    ) -> None:
+        """Log an image of bytes, or of floats from 0 to 1, whose axes `dataformats` names."""
+        pixels = as_pixels(as_array(img_tensor), dataformats)
+        sizes = b"".join(_field(number, size) for number, size in enumerate(pixels.shape, 1))
+        self._summary(tag, _field(4, sizes + _field(4, png(pixels))), global_step, walltime)
+
+    def add_images(
+        self,
+        tag: str,
+        img_tensor: Any,
+        global_step: int | None = None,
+        walltime: float | None = None,
+        dataformats: str = "NCHW",
+    ) -> None:
+        """Log a batch of images as a grid, eight to a row."""
+        self.add_image(tag, img_tensor, global_step, walltime, dataformats)
+
+    def add_histogram(
+        self,
+        tag: str,
+        values: Any,
+        global_step: int | None = None,
+        bins: Any = "tensorflow",
+        walltime: float | None = None,
+        max_bins: int | None = None,
+    ) -> None:
+        """Log how finite values are spread. `bins` is NumPy's, or by default grows by 10% each."""
+        flat = as_array(values).astype(np.float64).reshape(-1)
+        if not flat.size or not np.isfinite(flat).all():
+            got = "NaN or infinity" if flat.size else "none"
+            raise ValueError(f"add_histogram: expected finite values for {tag!r}, got {got}")
+        totals = flat.min(), flat.max(), flat.size, flat.sum(), flat @ flat
+        body = b"".join(struct.pack("<Bd", n << 3 | 1, x) for n, x in enumerate(totals, 1))
+        for number, column in enumerate(buckets(flat, bins, max_bins), 6):
+            body += _field(number, column.astype("<f8").tobytes())
+        self._summary(tag, _field(5, body), global_step, walltime)
+
+    def get_logdir(self) -> str:
+        """The folder of the event file."""
+        return self.log_dir
 
     def flush(self) -> None:
         """Nothing is buffered, so there is nothing to do."""
