@@ -193,7 +193,32 @@ T.Size([3, 4]) == a.shape, T.result_type(ints, 1.5) == T.float32, T.get_default_
 a.clone().fill_(2), a.clone().zero_(), a.clone().copy_(v), ints.clone().copy_(a.detach())
 """)
 
+_WAVE = "line.flatten(1)"
+_HANN = "T.hann_window(8, dtype=line.dtype)"
+_SPECTRUM = f"T.stft({_WAVE}, 8, 2, window={_HANN}, return_complex=True)"
+EXTRAS = lines(f"""
+a.clone().unsqueeze_(1), column.clone().squeeze_(), a.clone().t_(), cube.clone().transpose_(0, 2)
+ints.clone().resize_(2, 6), ints.clone().resize_(5), ints.clone().resize_as_(ints.T)
+T.add(ints, 2, out=T.empty(3, 4)), T.cat([ints, counts], out=ints.new_empty(6, 4))
+T.max(ints, 1, out=(labels.clone(), labels.clone())), T.arange(3, out=T.empty(3)), a.is_cpu
+T.spmm(a, m), a.to_dense(), a.is_mps, a.is_xpu
+T.sparse_coo_tensor(order, v, (3, 3)).to_dense()
+T.linalg.cholesky(square @ square.T + 1), T.linalg.cholesky(cube @ cube.mT, upper=True)
+T.linalg.solve_triangular(square, cube2, upper=False)
+T.linalg.solve_triangular(square, a, upper=True, left=False, unitriangular=True)
+T.linalg.solve_triangular(cube @ cube.mT, a, upper=True)
+T.hann_window(7, dtype=T.double), T.hamming_window(6, False).half(), T.blackman_window(1)
+{_SPECTRUM}.abs(), {_SPECTRUM}.real, T.abs({_SPECTRUM}[1].transpose(0, 1))
+{_SPECTRUM}[:, 1:-1, 1:-1].angle(); T.view_as_real({_WAVE}[0, :19] * {_SPECTRUM}.conj())
+T.stft({_WAVE}[0], 9, 3, 6, v6, False, normalized=True, onesided=False, return_complex=False)
+T.stft({_WAVE}, 8, pad_mode="constant", return_complex=False)
+T.istft({_SPECTRUM} * {_SPECTRUM}, 8, 2, window={_HANN})
+T.istft(T.polar(cube2.exp(), cube2.flip(0)), 7, 3, 6, v6, normalized=True, length=9)
+T.istft(T.view_as_complex(grid[0]), 4, 2, center=False)
+""")
+
 READ_VALUES = lines("""
+T.sparse_coo_tensor(order, v).to_dense(); T.mul(ints, 2, out=T.empty(0))
 a[mask]; cube[:, mask]; a[mask[:, 0]]; put(a, mask, b[mask]); T.masked_select(a, mask[0]); s.item()
 T.nonzero(ints); mask.nonzero(as_tuple=True); T.argwhere(ties); T.where(mask); ints.tolist()
 s[s > 9]; T.unique(counts); counts.unique(return_inverse=True, return_counts=True)
@@ -219,5 +244,5 @@ def _in_place_forms(cases):
     return list(forms.values())
 
 
-CAPTURABLE = ELEMENTWISE + REDUCTIONS + SHAPES + INDEXING + PRODUCTS + CREATION
+CAPTURABLE = ELEMENTWISE + REDUCTIONS + SHAPES + INDEXING + PRODUCTS + CREATION + EXTRAS
 IN_PLACE = _in_place_forms(CAPTURABLE)

@@ -1,6 +1,7 @@
 """Every operation has the gradient that finite differences give, and is the same when captured."""
 
 import ast
+import inspect
 
 import numpy as np
 import pytest
@@ -121,14 +122,17 @@ def test_the_tables_use_every_public_name():
     attributes = {path.rpartition(".")[2] for path in used}
     reached = [value for path, value in public.items() if path in used]
     reached += [value for name, value in methods.items() if name in attributes]
+    reached = list(map(inspect.unwrap, reached))  # A function wraps its method, to take `out=`.
     missing = {
-        path for path, value in (public | methods).items() if not any(value is x for x in reached)
+        path
+        for path, value in (public | methods).items()
+        if not any(inspect.unwrap(value) is x for x in reached)
     }
     # Not operations: the tests of modules, aliasing, interchange and autograd cover these.
     elsewhere = """
         nn.Buffer nn.Module nn.ModuleDict nn.ModuleList nn.Parameter nn.ParameterDict
         nn.ParameterList nn.functional T.set_float32_matmul_precision backward cuda device grad
         grad_fn is_leaf numpy register_hook requires_grad requires_grad_ retain_grad
-        nn.init.orthogonal_ pin_memory
+        nn.init.orthogonal_ pin_memory nn.DataParallel nn.parallel cast zero_grad
     """
     assert missing == set(elsewhere.split())

@@ -9,7 +9,23 @@ X, Y = RANDOM.normal(size=(2, 4, 5)).astype(np.float32) * 2
 CLASSES, REALS = RANDOM.integers(5, size=(3, 4)), RANDOM.normal(size=(3, 4, 5)).astype(np.float32)
 BITS = (REALS > 0).astype(np.float32)
 
+SHARES = 1 / (1 + np.exp(-REALS))
+
+
+def spread(x):
+    """A positive-definite matrix."""
+    return x.T @ x / 9 + (x[0].exp()).diag()
+
+
 CASES = {
+    "uniform": (lambda d, x: d.Uniform(-x.exp(), 1 + x[0].exp()), SHARES),
+    "beta": (lambda d, x: d.Beta(x.exp(), x[0].abs() + 0.5), SHARES),
+    "covariance": (lambda d, x: d.MultivariateNormal(x, spread(x)), REALS),
+    "precision": (lambda d, x: d.MultivariateNormal(x, precision_matrix=spread(x)), REALS),
+    "scale_tril": (
+        lambda d, x: d.MultivariateNormal(x[0], scale_tril=x.abs().diag_embed() + spread(x).tril()),
+        REALS,
+    ),
     "categorical logits": (lambda d, x: d.Categorical(logits=x), CLASSES),
     "categorical probs": (lambda d, x: d.Categorical(x.exp()), CLASSES[0]),
     "bernoulli logits": (lambda d, x: d.Bernoulli(logits=x), BITS),
@@ -47,7 +63,13 @@ def test_values_and_gradients(name):
         yield lambda x: d.kl_divergence(other, make(d, x))
         yield lambda x: make(d, x).mode
         yield lambda x: make(d, x).sample((2, 3)) * 0 + 1
-        for attribute in ("probs", "logits", *("mean", "stddev") * ("categorical" not in name)):
+        for attribute in (
+            "probs",
+            "logits",
+            "covariance_matrix",
+            "precision_matrix",
+            *("mean", "stddev") * ("categorical" not in name),
+        ):
             if hasattr(other, attribute):
                 yield lambda x, attribute=attribute: getattr(make(d, x), attribute)
 

@@ -36,6 +36,7 @@ from tynx._ops.logic import (
     allclose, equal, isclose, isfinite, isin, isinf, isnan, isneginf, isposinf, logical_and,
     logical_not, logical_or, logical_xor, nan_to_num,
 )
+from tynx._ops.outputs import taking_out
 from tynx._ops.pieces import (
     chunk, diff, fliplr, flipud, meshgrid, repeat_interleave, roll, rot90, split, tensor_split,
     tile, unbind,
@@ -66,7 +67,31 @@ from tynx._ops.sorting import (
     argsort, bincount, bucketize, kthvalue, median, mode, quantile, searchsorted, sort, topk,
     unique,
 )
+from tynx._ops.sparse import sparse_coo_tensor
 from tynx._ops.special import digamma, erfc, erfinv, lgamma
+
+_CREATING = """
+    arange empty eye full linspace logspace ones rand randint randn randperm zeros
+"""
+_COMPUTING = """
+    abs acos acosh add addcdiv addcmul addmm all amax amin aminmax any argmax argmin asin asinh atan
+    atan2 atanh baddbmm bernoulli bitwise_and bitwise_left_shift bitwise_not bitwise_or
+    bitwise_right_shift bitwise_xor bmm bucketize cat ceil clamp clamp_max clamp_min column_stack
+    copysign cos cosh cross cummax cummin cumprod cumsum deg2rad diag diff digamma div dot eq erf
+    erfc erfinv exp exp2 expm1 floor floor_divide fmax fmin fmod frac gather ge gt hstack hypot
+    index_add index_copy index_select inner isin isneginf isposinf kron kthvalue le lerp lgamma log
+    log10 log1p log2 log_softmax logaddexp logcumsumexp logical_and logical_not logical_or
+    logical_xor logit logsumexp lt masked_select matmul max maximum mean median min minimum mm mode
+    mul multinomial mv nan_to_num nanmean nansum ne neg nonzero norm normal outer pow prod quantile
+    rad2deg reciprocal remainder round rsqrt scatter scatter_add scatter_reduce searchsorted sigmoid
+    sign signbit sin sinh softmax sort sqrt square stack std sub sum take take_along_dim tan tanh
+    tensordot topk tril triu trunc var vstack where xlogy
+"""
+for _names in (_CREATING, _COMPUTING):
+    for _name in _names.split():
+        globals()[_name] = taking_out(globals()[_name], _name, creates=_names is _CREATING)
+
+spmm = mm
 
 # PyTorch has NumPy's names too.
 absolute = abs
@@ -326,7 +351,9 @@ __all__ = [
     "sinh",
     "softmax",
     "sort",
+    "sparse_coo_tensor",
     "split",
+    "spmm",
     "sqrt",
     "square",
     "squeeze",

@@ -24,10 +24,12 @@ from tynx._ops import (
     pointwise,
     protocols,
     reductions,
+    reshaping,
     sampling,
     scans,
     shapes,
     sorting,
+    sparse,
     special,
     strides,
     subscripts,
@@ -80,7 +82,12 @@ class TensorMethods:
     numel = nelement = protocols.numel
     element_size = protocols.element_size
     is_floating_point = protocols.is_floating_point
-    is_cuda = is_sparse = False
+    is_cuda = is_mps = is_sparse = is_xpu = False
+
+    @property
+    def is_cpu(self) -> builtins.bool:
+        """Whether this is on the CPU backend."""
+        return cast(Tensor, self).device.type == "cpu"
 
     @property
     def ndim(self) -> builtins.int:
@@ -95,6 +102,7 @@ class TensorMethods:
     register_hook = history.register_hook
     requires_grad_ = history.requires_grad_
     retain_grad = history.retain_grad
+    zero_grad = history.zero_grad
 
     @property
     def requires_grad(self) -> builtins.bool:
@@ -129,6 +137,8 @@ class TensorMethods:
     # Conversion
 
     clone = conversion.clone
+    cast = conversion.cast
+    to_dense = to_sparse = sparse.to_dense
     pin_memory = conversion.pin_memory
     cpu = conversion.cpu
     cuda = conversion.refuse_cuda
@@ -272,6 +282,7 @@ class TensorMethods:
     fmin = pointwise.fmin
     frac = pointwise.frac
     frac_ = in_place(pointwise.frac)
+    gelu = pointwise.gelu
     hypot = pointwise.hypot
     lerp = pointwise.lerp
     lerp_ = in_place(pointwise.lerp)
@@ -404,6 +415,12 @@ class TensorMethods:
     unsqueeze = shapes.unsqueeze
     view = shapes.view
     view_as = shapes.view_as
+    resize_ = reshaping.resize_
+    resize_as_ = reshaping.resize_as_
+    squeeze_ = reshaping.reshaping(shapes.squeeze)
+    t_ = reshaping.reshaping(shapes.t)
+    transpose_ = swapaxes_ = reshaping.reshaping(shapes.transpose)
+    unsqueeze_ = reshaping.reshaping(shapes.unsqueeze)
     chunk = pieces.chunk
     diff = pieces.diff
     repeat = pieces.repeat

@@ -1,4 +1,4 @@
-"""tynx has no automatic mixed precision. These switch themselves off, as PyTorch's do without CUDA.
+"""No backend has automatic mixed precision, so these warn and leave the arithmetic in float32.
 
 For 16-bit arithmetic, cast the model and its inputs.
 """
@@ -16,18 +16,29 @@ __all__ = ["GradScaler", "autocast"]
 
 
 def _switch_off(name: str, device: str, enabled: bool) -> None:
-    if enabled and not device.startswith("cuda"):
+    if not enabled:
+        return
+    if device.startswith("cuda"):
+        reason = "tynx has no CUDA backend"
+    elif device in ("cpu", "flex"):
+        reason = "the CPU backend has no 16-bit products on this processor"
+    else:
         raise NotImplementedError(
             f"{name}: tynx has no automatic mixed precision on {str(device)!r}; pass enabled=False"
         )
-    if enabled:
-        warnings.warn(f"{name}: tynx has no CUDA backend, so this is disabled", stacklevel=3)
+    warnings.warn(f"{name}: {reason}, so this is disabled and float32 is kept", stacklevel=3)
 
 
 class autocast(contextlib.ContextDecorator):
-    """A block that changes nothing. Enabling it warns for "cuda", and raises otherwise."""
+    """A block that changes nothing. Enabling it warns for "cpu" and "cuda", or else raises."""
 
-    def __init__(self, device_type: str, dtype: Any = None, enabled: bool = True) -> None:
+    def __init__(
+        self,
+        device_type: str,
+        dtype: Any = None,
+        enabled: bool = True,
+        cache_enabled: bool | None = None,
+    ) -> None:
         _switch_off("autocast", device_type, enabled)
 
     def __enter__(self) -> None:
@@ -38,7 +49,7 @@ class autocast(contextlib.ContextDecorator):
 
 
 class GradScaler:
-    """A scaler whose scale is 1. Enabling it warns for "cuda", and raises for any other device."""
+    """A scaler whose scale is 1. Enabling it warns for "cpu" and "cuda", or else raises."""
 
     def __init__(self, device: str = "cuda", *, enabled: bool = True) -> None:
         _switch_off("GradScaler", device, enabled)
@@ -46,6 +57,14 @@ class GradScaler:
     def scale(self, outputs: Tensor) -> Tensor:
         """`outputs` itself."""
         return outputs
+
+    def is_enabled(self) -> bool:
+        """False."""
+        return False
+
+    def get_scale(self) -> float:
+        """1."""
+        return 1.0
 
     def unscale_(self, optimizer: object) -> None:
         """Do nothing."""

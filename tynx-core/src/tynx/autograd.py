@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from tynx._engine.aliasing import copy_of
@@ -18,6 +19,19 @@ __all__ = ["Function", "backward", "enable_grad", "grad", "no_grad", "set_grad_e
 
 _Tensors = Tensor | Sequence[Tensor]
 _Gradients = Tensor | Sequence[Tensor | None] | None
+
+
+class _Pass(threading.local):
+    endings: dict[Callable[[], None], None] | None = None
+
+
+_pass = _Pass()
+
+
+def after_backward(action: Callable[[], None]) -> None:
+    """From a hook: call `action` once, when this `backward` has filled every `.grad`."""
+    if _pass.endings is not None:
+        _pass.endings[action] = None
 
 
 def _listed(tensors: Any) -> list[Any]:
@@ -70,15 +84,22 @@ def backward(
         targets = [_node_of(x, "backward", "an input") for x in _listed(inputs)]
         for x in _listed(inputs):
             x.retain_grad()
-    arrived = propagate(
-        _seeds(tensors, grad_tensors, "backward"),
-        targets,
-        retain_graph=create_graph if retain_graph is None else retain_graph,
-        create_graph=create_graph,
-    )
+    outer, endings = _pass.endings, dict[Callable[[], None], None]()
+    _pass.endings = endings
+    try:
+        arrived = propagate(
+            _seeds(tensors, grad_tensors, "backward"),
+            targets,
+            retain_graph=create_graph if retain_graph is None else retain_graph,
+            create_graph=create_graph,
+        )
+    finally:
+        _pass.endings = outer
     for node, gradient in arrived.items():
         if isinstance(node, Leaf):
             add_to_grad(node, gradient, create_graph)
+    for action in endings:
+        action()
 
 
 def grad(

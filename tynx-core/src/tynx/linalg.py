@@ -1,4 +1,4 @@
-"""Norms and products under the names of `torch.linalg`."""
+"""Norms, products and triangular systems under the names of `torch.linalg`."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from tynx._engine.tensor import Tensor
 from tynx._errors import ShapeError
 from tynx._ops.arguments import Axes, as_axes, numpy_names
+from tynx._ops.factorisation import cholesky, solve_triangular
 from tynx._ops.linalg import matmul
 
-__all__ = ["cross", "matmul", "matrix_norm", "norm", "vector_norm"]
+__all__ = ["cholesky", "cross", "matmul", "matrix_norm", "norm", "solve_triangular", "vector_norm"]
 
 
 @numpy_names

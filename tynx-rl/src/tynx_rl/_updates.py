@@ -112,19 +112,6 @@ def ppo_loss(
     )
 
 
-@tynx.no_grad()
 def soft_update(target: nn.Module, source: nn.Module, tau: float) -> None:
-    """Move `target`'s parameters and buffers the fraction `tau` of the way to `source`'s.
-
-    Integer buffers are copied, and so is everything when `tau` is 1.
-    """
-    _expect_fractions("soft_update", tau=tau)
-    old, new = (dict([*x.named_parameters(), *x.named_buffers()]) for x in (target, source))
-    shared = [name for name in old if name in new and old[name].shape == new[name].shape]
-    if misfits := sorted((old.keys() | new.keys()) - set(shared)):
-        raise ValueError(f"soft_update: expected modules alike, but they differ in {misfits}")
-    for name, tensor in old.items():
-        blends = tau < 1 and tensor.dtype.is_floating_point
-        # This form keeps an infinite mask as it is, where a difference would make it NaN.
-        if tau:
-            tensor.copy_(tensor * (1 - tau) + new[name] * tau if blends else new[name])
+    """`tynx.nn.utils.soft_update_`."""
+    nn.utils.soft_update_(target, source, tau)

@@ -32,12 +32,23 @@ class Cell:
 class View:
     """How a tensor derives from its parent, and the version of the root that it last saw."""
 
-    __slots__ = ("parent", "primitive", "root", "settings", "tracked", "version")
+    __slots__ = (
+        "_above",
+        "_parent",
+        "displaces",
+        "primitive",
+        "root",
+        "settings",
+        "tracked",
+        "version",
+    )
 
     def __init__(
         self, parent: Tensor, primitive: Primitive | None, settings: Settings, tracked: bool
     ) -> None:
-        self.parent = parent
+        self._parent, self._above = parent, parent._view
+        self.displaces = False
+        """Whether the parent is what this very tensor was, before a method such as `t_`."""
         self.primitive = primitive
         """None for a view of the whole parent."""
         self.settings = settings
@@ -45,6 +56,14 @@ class View:
         """Whether gradients flow to the parent."""
         self.root: Cell = root_cell(parent)
         self.version = self.root.version
+
+    @property
+    def parent(self) -> Tensor:
+        """The tensor that was viewed, as it was before any change of its shape in place."""
+        parent = self._parent
+        while (link := parent._view) is not self._above and link is not None and link.displaces:
+            parent = link.parent
+        return parent
 
 
 class Tensor(_Methods):

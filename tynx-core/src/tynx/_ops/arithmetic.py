@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -38,6 +38,8 @@ def binary(primitive: Primitive, a: Any, b: Any, floating: bool = False) -> Tens
         if isinstance(b, Tensor) and b.dtype is a.dtype and b.device is a.device:
             result: Tensor = apply(primitive, (a, b))
             return result
+    if primitive is primitives.mul and hasattr(b, "angle"):  # A mask times a spectrum.
+        return cast(Tensor, b * a)
     operands = promoted(*_arrays_as_tensors(a, b), floating=floating)
     if operands[0].dtype is _dtypes.bool_:
         primitive = _ON_BOOLS.get(primitive, primitive)
@@ -159,7 +161,7 @@ def neg(input: Tensor) -> Tensor:
 @partial(unary_shortcut, primitives.abs_)
 def abs(input: Tensor) -> Tensor:
     """The absolute values."""
-    return primitives.abs_(input)
+    return primitives.abs_(input) if isinstance(input, Tensor) else input.abs()  # A spectrum.
 
 
 def maximum(input: Operand, other: Operand) -> Tensor:

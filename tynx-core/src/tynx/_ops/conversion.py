@@ -80,6 +80,11 @@ def to(
     return clone(result) if copy and result is self else result
 
 
+def cast(self: Tensor, dtype: Any) -> Tensor:
+    """This tensor in a dtype."""
+    return as_type(self, as_dtype(dtype))
+
+
 def caster(dtype: DType) -> Callable[[Tensor], Tensor]:
     """The method that casts to one dtype, such as `float`."""
 

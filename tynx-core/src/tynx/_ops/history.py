@@ -74,6 +74,11 @@ def set_grad(self: Tensor, value: Tensor | None) -> None:
     _leaf(self).write(value)
 
 
+def zero_grad(self: Tensor) -> None:
+    """Forget the gradient."""
+    set_grad(self, None)
+
+
 def detach(input: Tensor) -> Tensor:
     """An alias through which no gradient flows."""
     trace = current.trace

@@ -1,6 +1,8 @@
 """Modules, layers and losses."""
 
-from tynx.nn import functional, init, utils
+from typing import TYPE_CHECKING, Any
+
+from tynx.nn import functional, init, parallel, utils
 from tynx.nn._layers.activation import (
     CELU,
     ELU,
@@ -139,6 +141,7 @@ from tynx.nn._layers.transformer import (
     TransformerEncoderLayer,
 )
 from tynx.nn.module import Module
+from tynx.nn.parallel import DataParallel
 from tynx.nn.parameter import Buffer, Parameter
 
 __all__ = [
@@ -182,6 +185,7 @@ __all__ = [
     "CosineEmbeddingLoss",
     "CosineSimilarity",
     "CrossEntropyLoss",
+    "DataParallel",
     "Dropout",
     "Dropout1d",
     "Dropout2d",
@@ -272,5 +276,15 @@ __all__ = [
     "ZeroPad3d",
     "functional",
     "init",
+    "parallel",
     "utils",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        import importlib
+
+        if name != "modules":
+            raise AttributeError(f"module 'tynx.nn' has no attribute {name!r}")
+        return importlib.import_module("tynx.nn.modules")

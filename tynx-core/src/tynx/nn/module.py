@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 from tynx import _dtypes
@@ -42,6 +43,8 @@ class Module:
     _forward_pre_hooks: list[Callable[..., Any]]
     _forward_hooks: list[Callable[..., Any]]
     _backward_hooks: list[Callable[..., Any]]
+    _computed: Mapping[str, Any] = MappingProxyType({})
+    """Attributes, such as a normalised weight, that go through a rule's `read` and `write`."""
     _training: bool
     _revision: object
     forward: Callable[..., Any]
@@ -120,11 +123,19 @@ class Module:
             for registry in _REGISTRIES:
                 if name in own[registry]:
                     return own[registry][name]
+            if name in self._computed:
+                return self._computed[name].read(self)
         if name == "_forward_pre_hooks":
             raise AttributeError(f"{type(self).__name__} must call super().__init__() first")
         if name == "forward":
             raise NotImplementedError(f"{type(self).__name__} has no forward method")
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def _compute(self, name: str, rule: Any) -> None:
+        """Have an attribute computed by a rule, or with None no longer."""
+        others = {key: value for key, value in self._computed.items() if key != name}
+        self._computed = others if rule is None else others | {name: rule}
+        self._revise()
 
     def _registry_of(self, name: str) -> str | None:
         return next((each for each in _REGISTRIES if name in vars(self).get(each, ())), None)
@@ -149,7 +160,9 @@ class Module:
 
     def __setattr__(self, name: str, value: Any) -> None:
         registry = self._registry_of(name)
-        if isinstance(value, Parameter) or registry == "_parameters":
+        if name in self._computed:
+            self._computed[name].write(self, value)
+        elif isinstance(value, Parameter) or registry == "_parameters":
             self._register("_parameters", name, value, Parameter)
         elif isinstance(value, Module) or registry == "_modules":
             self._register("_modules", name, value, Module)
@@ -364,6 +377,12 @@ class Module:
         """Raise: there is no CUDA backend."""
         refuse_cuda(self)
 
+    def share_memory(self) -> Self:
+        """Raise: a write binds a new buffer, which another process would not see."""
+        raise NotImplementedError(
+            "share_memory: processes cannot share tensors; train with tynx.distributed"
+        )
+
     # State
 
     def _state(self, prefix: str = "") -> dict[str, Tensor]:
@@ -385,6 +404,10 @@ class Module:
     ) -> IncompatibleKeys:
         """Copy values in. If anything does not fit, the error lists it all and nothing changes."""
         own = self._state()
+        renamed = {_older_key(key): key for key in own if key not in state_dict}
+        state_dict = {
+            key if key in own else renamed.get(key, key): value for key, value in state_dict.items()
+        }
         unmatched = IncompatibleKeys(
             # As in PyTorch, weights from before batch norm had this counter still load.
             [k for k in own if k not in state_dict and not k.endswith("num_batches_tracked")],
@@ -436,6 +459,14 @@ def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
         elif parameter.grad is not None:
             with no_grad():
                 parameter.grad.zero_()
+
+
+def _older_key(key: str) -> str:
+    """The key that `nn.utils.weight_norm` gives to what its parametrization has as `key`."""
+    *path, name, part = ["", "", *key.split(".")]
+    suffix = {"original0": "_g", "original1": "_v"}.get(part)
+    is_weight_norm = suffix and path[-1] == "parametrizations"
+    return ".".join([*path[2:-1], f"{name}{suffix}"]) if is_weight_norm else key
 
 
 def _joined(prefix: str, name: str) -> str:

@@ -53,9 +53,9 @@ class Distribution:
     def _lacks(self, what: str) -> NotImplementedError:
         return NotImplementedError(f"{type(self).__name__} has no {what}")
 
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """Draw, with no gradient."""
-        with tynx.no_grad():
+    def sample(self, sample_shape: Sequence[int] = (), *, seed: int | None = None) -> Tensor:
+        """Draw, with no gradient. A `seed` fixes the draw, and leaves the generator alone."""
+        with tynx.no_grad(), tynx.random.seeded(seed):
             return self.rsample(sample_shape)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
@@ -132,8 +132,9 @@ class Independent(Distribution):
         kept = len(shape) - count
         super().__init__(shape[:kept], shape[kept:] + base_distribution.event_shape, validate_args)
 
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self.base_dist.sample(sample_shape)
+    def sample(self, sample_shape: Sequence[int] = (), *, seed: int | None = None) -> Tensor:
+        with tynx.random.seeded(seed):
+            return self.base_dist.sample(sample_shape)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.base_dist.rsample(sample_shape)

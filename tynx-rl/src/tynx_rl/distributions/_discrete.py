@@ -80,8 +80,8 @@ class Categorical(Distribution):
     def mode(self) -> Tensor:
         return self.logits.argmax(-1)
 
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        with tynx.no_grad():
+    def sample(self, sample_shape: Sequence[int] = (), *, seed: int | None = None) -> Tensor:
+        with tynx.no_grad(), tynx.random.seeded(seed):
             logits = self.logits if self._probs is None else self._probs.log()
             uniform = tynx.rand((*sample_shape, *logits.shape), device=logits.device)
             # The Gumbel trick. Its noise is kept finite, so that it never lifts or ties a -inf.
@@ -133,8 +133,9 @@ class Bernoulli(Distribution):
         """The likelier value, or as in PyTorch NaN for a tie."""
         return (self.probs > 0.5).to(self.probs.dtype).masked_fill(self.probs == 0.5, math.nan)
 
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        uniform = tynx.rand(self._extended_shape(sample_shape), device=self.probs.device)
+    def sample(self, sample_shape: Sequence[int] = (), *, seed: int | None = None) -> Tensor:
+        with tynx.random.seeded(seed):
+            uniform = tynx.rand(self._extended_shape(sample_shape), device=self.probs.device)
         return (uniform < self.probs).to(self.probs.dtype)
 
     def _certainties(self) -> tuple[Tensor, Tensor]:

@@ -9,8 +9,10 @@ from typing import Any, TypeVar
 
 from tynx import Tensor
 from tynx_rl.distributions._base import Distribution, Independent, sum_last
+from tynx_rl.distributions._bounded import Beta, Uniform, log_beta
 from tynx_rl.distributions._continuous import Normal, TanhNormal
 from tynx_rl.distributions._discrete import Bernoulli, Categorical, finite_part
+from tynx_rl.distributions._multivariate import MultivariateNormal
 
 _Rule = TypeVar("_Rule", bound=Callable[[Any, Any], Tensor])
 _RULES: dict[tuple[type, type], Callable[[Any, Any], Tensor]] = {}
@@ -67,6 +69,24 @@ def _tanh_normal(p: TanhNormal, q: TanhNormal) -> Tensor:
     alike = (p.low == q.low) & (p.high == q.high)
     divergence = _normal(p.base_dist, q.base_dist)
     return p._valid(divergence, "the same low and high in both distributions", lambda _: alike)
+
+
+@register_kl(Uniform, Uniform)
+def _uniform(p: Uniform, q: Uniform) -> Tensor:
+    return (q.entropy() - p.entropy()).masked_fill((q.low > p.low) | (q.high < p.high), math.inf)
+
+
+@register_kl(Beta, Beta)
+def _beta(p: Beta, q: Beta) -> Tensor:
+    a, b, c, d = p.concentration1, p.concentration0, q.concentration1, q.concentration0
+    whole = (a + b).digamma()
+    gaps = (a - c) * (a.digamma() - whole) + (b - d) * (b.digamma() - whole)
+    return log_beta(c, d) - log_beta(a, b) + gaps
+
+
+@register_kl(MultivariateNormal, MultivariateNormal)
+def _multivariate_normal(p: MultivariateNormal, q: MultivariateNormal) -> Tensor:
+    return 0.5 * q._spread(p._factor) - q.log_prob(p.loc) - p.entropy()
 
 
 @register_kl(Independent, Independent)

@@ -9,6 +9,7 @@ from tynx._errors import ShapeError
 from tynx._ops import pointwise
 from tynx._ops.arguments import as_axis
 from tynx._ops.arithmetic import where
+from tynx._ops.pointwise import gelu as gelu  # Pickles name it here.
 from tynx._ops.reductions import log_softmax, softmax
 from tynx._ops.sampling import rand_like
 from tynx._primitives import activation as primitives
@@ -86,13 +87,6 @@ def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """The self-normalising multiple of `elu`."""
     return delivered(input, _exponential_unit(input, _SELU_ALPHA) * _SELU_SCALE, inplace)
-
-
-def gelu(input: Tensor, approximate: str = "none") -> Tensor:
-    """`input` times the normal distribution function, exact or by its "tanh" approximation."""
-    if approximate not in ("none", "tanh"):
-        raise ValueError(f'gelu: expected approximate "none" or "tanh", got {approximate!r}')
-    return primitives.gelu(input, approximate=approximate)
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
