@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 from support.two_backends import BesideFlex
 from tynx._engine.primitive import PRIMITIVES
@@ -18,8 +19,9 @@ class TestNumpyBesideFlex(BesideFlex):
 
 
 def test_the_kit_covers_every_primitive_in_the_specification():
-    with open(os.path.join(os.path.dirname(__file__), "../../docs/primitives.md")) as page:
-        rows = [line.split("|")[1] for line in page if re.match(r"\| `(?!cell`)\w", line)]
+    pages = (Path(__file__).parents[2] / "docs").glob("primitives*.md")
+    lines = [line for page in pages for line in page.read_text("utf-8").splitlines()]
+    rows = [line.split("|")[1] for line in lines if re.match(r"\| `(?!cell`)\w", line)]
     specified = {name.strip(" `") for row in rows for name in row.split(",")}
     assert specified <= PRIMITIVES.keys()
     assert specified == set(GROUPS) - {"transfer", "graphs"}

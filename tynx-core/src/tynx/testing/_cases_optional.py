@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ._cases import Family
+from ._cases_quantized import QUANTIZED
 from ._data import ALL, FLOATS, INF, NAN, NUMBERS, Case, Ints, Source, case, failing, value
-from ._reference_optional import Window
+from ._reference_optional import Window, uniform_window
 
 
 def _activation(name: str, draw: Source) -> Iterator[Case]:
@@ -81,27 +82,23 @@ def _attention(name: str, draw: Source) -> Iterator[Case]:
     yield build((1, 1, 80, 80, 16, 16), causal[..., ::-1])
 
 
-def _window(rank: int, stride: int = 1, pad: int = 0, dilation: int = 1) -> Window:
-    return Window((stride,) * rank, (pad,) * rank, (pad,) * rank, (dilation,) * rank)
-
-
 _UNEVEN = Window((2, 1), (1, 0), (2, 1), (1, 2))
 
 # The input's shape, the weight's shape, the groups and the window.
 _CONVOLUTIONS: tuple[tuple[Ints, Ints, int, Window], ...] = (
     ((2, 3, 7, 8), (4, 3, 3, 2), 1, _UNEVEN),
-    ((2, 4, 11), (6, 2, 3), 2, _window(1, 2, 1, 2)),
-    ((1, 2, 4, 5, 4), (3, 2, 2, 3, 2), 1, _window(3, 1, 1)),
-    ((0, 2, 4, 4), (3, 2, 3, 3), 1, _window(2)),
-    ((2, 3, 20, 20), (16, 3, 7, 7), 1, _window(2, 2, 3)),
-    ((2, 32, 13, 14), (48, 32, 3, 3), 1, _window(2, 1, 1)),
-    ((3, 16, 10, 9), (24, 16, 3, 3), 1, _window(2, 2, 1)),
-    ((2, 24, 6, 7), (40, 24, 1, 1), 1, _window(2)),
-    ((2, 16, 8, 8), (32, 16, 1, 1), 1, _window(2, 2)),
-    ((2, 16, 9, 9), (16, 1, 3, 3), 16, _window(2, 1, 1)),
-    ((1, 3, 9, 8), (6, 1, 3, 3), 3, _window(2, 2, 1)),
-    ((1, 16, 6, 6), (16, 8, 3, 3), 2, _window(2, 1, 2, 2)),
-    ((1, 2, 2, 2), (2, 2, 2, 2), 1, _window(2, 3, 3)),
+    ((2, 4, 11), (6, 2, 3), 2, uniform_window(1, 2, 1, 2)),
+    ((1, 2, 4, 5, 4), (3, 2, 2, 3, 2), 1, uniform_window(3, 1, 1)),
+    ((0, 2, 4, 4), (3, 2, 3, 3), 1, uniform_window(2)),
+    ((2, 3, 20, 20), (16, 3, 7, 7), 1, uniform_window(2, 2, 3)),
+    ((2, 32, 13, 14), (48, 32, 3, 3), 1, uniform_window(2, 1, 1)),
+    ((3, 16, 10, 9), (24, 16, 3, 3), 1, uniform_window(2, 2, 1)),
+    ((2, 24, 6, 7), (40, 24, 1, 1), 1, uniform_window(2)),
+    ((2, 16, 8, 8), (32, 16, 1, 1), 1, uniform_window(2, 2)),
+    ((2, 16, 9, 9), (16, 1, 3, 3), 16, uniform_window(2, 1, 1)),
+    ((1, 3, 9, 8), (6, 1, 3, 3), 3, uniform_window(2, 2, 1)),
+    ((1, 16, 6, 6), (16, 8, 3, 3), 2, uniform_window(2, 1, 2, 2)),
+    ((1, 2, 2, 2), (2, 2, 2, 2), 1, uniform_window(2, 3, 3)),
 )
 
 
@@ -123,11 +120,11 @@ def _conv(name: str, draw: Source) -> Iterator[Case]:
 
 _POOLS: tuple[tuple[Ints, Ints, Window], ...] = (
     ((2, 3, 7, 8), (3, 2), _UNEVEN),
-    ((2, 2, 9), (3,), _window(1, 1, 1)),
-    ((1, 2, 4, 5, 4), (2, 2, 2), _window(3, 2)),
-    ((0, 2, 4, 4), (2, 2), _window(2, 2)),
-    ((2, 16, 11, 12), (3, 3), _window(2, 2, 1)),
-    ((1, 4, 7, 7), (7, 7), _window(2)),
+    ((2, 2, 9), (3,), uniform_window(1, 1, 1)),
+    ((1, 2, 4, 5, 4), (2, 2, 2), uniform_window(3, 2)),
+    ((0, 2, 4, 4), (2, 2), uniform_window(2, 2)),
+    ((2, 16, 11, 12), (3, 3), uniform_window(2, 2, 1)),
+    ((1, 4, 7, 7), (7, 7), uniform_window(2)),
 )
 
 
@@ -238,4 +235,5 @@ OPTIONAL: dict[str, Family] = {
     "random_uniform": _random_uniform,
     "recurrent": _recurrent,
     "adam_update": _adam_update,
+    **QUANTIZED,
 }

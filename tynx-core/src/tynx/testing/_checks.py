@@ -19,6 +19,7 @@ from tynx.backend import Backend, Buffer, Graph, Node, Spec
 
 from ._cases import REQUIRED
 from ._cases_optional import OPTIONAL
+from ._cases_quantized import QUANTIZED
 from ._compare import LAYOUTS, Check, arrange, compare_all, expect_error, upload
 from ._data import ALL, Case, Source, Value, extremes, value
 from ._graph_checks import graph_checks
@@ -43,8 +44,9 @@ def _decomposed(backend: Backend, case: Case, buffers: list[Buffer]) -> Sequence
         wrap(buffer, operand.array.shape, _dtypes.as_dtype(operand.dtype), device)
         for buffer, operand in zip(buffers, case.operands, strict=True)
     ]
+    settings = {k: _dtypes.as_dtype(v) if k == "dtype" else v for k, v in case.settings.items()}
     decompose: Any = PRIMITIVES[case.primitive].decomposition
-    results = _listed(decompose(*tensors, **case.settings), case.primitive)
+    results = _listed(decompose(*tensors, **settings), case.primitive)
     return [buffer_of(result) for result in results]
 
 
@@ -67,7 +69,7 @@ def _check_case(backend: Backend, case: Case, runner: Runner) -> None:
         expect_error(case.raises, backend, lambda: runner(backend, case, buffers))
         return
     expected = answer(case.primitive, operands, case.settings)
-    compare_all(backend, case.primitive, runner(backend, case, buffers), expected)
+    compare_all(backend, case.primitive, runner(backend, case, buffers), expected, case.slack)
     compare_all(backend, "copy", buffers, operands)
 
 
@@ -86,7 +88,14 @@ def _primitive_checks(backend: Backend, primitive: str, decompose: bool) -> Iter
     def check(case: Case, runner: Runner, manner: str = "") -> Check:
         return f"{case}{manner}", functools.partial(_check_case, backend, case, runner)
 
-    common = [case for case in cases if case.dtypes <= {"float32", "int64", "uint32", "bool"}]
+    usual = {
+        "float32",
+        "int64",
+        "uint32",
+        "bool",
+        *(("uint8", "int8") if primitive in QUANTIZED else ()),
+    }
+    common = [case for case in cases if case.dtypes <= usual]
     filled = [c for c in common if not c.raises and any(x.array.size > 4 for x in c.operands)]
     # The case with the most axes to confuse meets every layout, and each of the others meets one.
     filled.sort(key=lambda c: -sum(min(_long_axes(x), 3) for x in c.operands))

@@ -25,6 +25,7 @@ _POINTWISE |= {"exp", "log", "log1p", "sqrt", "tanh", "erf"}
 _EXACT = {"full", "neg", "abs", "floor", "round", "maximum", "minimum", "where", "max", "min"}
 _EXACT |= {"reshape", "permute", "expand", "flip", "slice", "slice_assign", "concat", "gather"}
 _EXACT |= {"relu", "relu_backward", "max_pool", "pad", "take", "random_uniform", "copy"}
+_EXACT |= {"quantize", "lookup"}
 
 
 def upload(backend: Backend, operand: Value) -> Buffer:
@@ -64,7 +65,7 @@ def arrange(backend: Backend, operand: Value, layout: str) -> tuple[Buffer, Valu
     return backend.run(primitive, [upload(backend, Value(stored, dtype))], settings), operand
 
 
-def compare(primitive: str, actual: Value, expected: Value) -> None:
+def compare(primitive: str, actual: Value, expected: Value, slack: float = 0.0) -> None:
     """Raise an AssertionError unless `actual` is what `primitive` may return for `expected`."""
     got, want = actual.array, expected.array
     if (got.shape, got.dtype) != (want.shape, want.dtype):
@@ -84,7 +85,7 @@ def compare(primitive: str, actual: Value, expected: Value) -> None:
             scale = size if primitive in _POINTWISE else size.max()
             # Rounding adds up over the steps of a decomposition or a graph.
             steps = 4 if primitive in OPTIONAL or primitive == "graph" else 1
-            allowed = steps * _TOLERANCES[expected.dtype] * scale + least
+            allowed = steps * _TOLERANCES[expected.dtype] * scale + slack * size.max() + least
             good[finite] |= np.abs(got[finite] - want[finite]) <= allowed
     if not good.all():
         first = int(np.argmin(good))
@@ -96,13 +97,17 @@ def compare(primitive: str, actual: Value, expected: Value) -> None:
 
 
 def compare_all(
-    backend: Backend, primitive: str, buffers: Sequence[Buffer], expected: Sequence[Value]
+    backend: Backend,
+    primitive: str,
+    buffers: Sequence[Buffer],
+    expected: Sequence[Value],
+    slack: float = 0.0,
 ) -> None:
     if len(buffers) != len(expected):
         raise AssertionError(f"expected {len(expected)} results, got {len(buffers)}")
     for position, (buffer, want) in enumerate(zip(buffers, expected, strict=True)):
         try:
-            compare(primitive, download(backend, buffer, want.dtype), want)
+            compare(primitive, download(backend, buffer, want.dtype), want, slack)
         except AssertionError as error:
             what = "copy" if primitive == "copy" else "result"
             raise AssertionError(f"{what} {position}: {error}") from None

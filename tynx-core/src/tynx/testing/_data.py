@@ -46,6 +46,8 @@ class Case:
     settings: Mapping[str, Any] = field(default_factory=dict)
     raises: type[Exception] | None = None
     layout: str = "dense"
+    slack: float = 0.0
+    """A further error that the specification allows, relative to the largest element."""
 
     @property
     def dtypes(self) -> set[str]:

@@ -143,6 +143,10 @@ def _conv_weight_grad(g: Array, x: Array, *, groups: int, kernel: Ints, **how: I
     return result
 
 
+def uniform_window(rank: int, stride: int = 1, pad: int = 0, dilation: int = 1) -> Window:
+    return Window((stride,) * rank, (pad,) * rank, (pad,) * rank, (dilation,) * rank)
+
+
 def _windows(x: Array, fill: Any, kernel: Ints, window: Window) -> Array:
     taps = window.taps(window.pad(x, fill), kernel, window.output(x.shape[2:], kernel))
     return np.stack([met for _, met in taps])
