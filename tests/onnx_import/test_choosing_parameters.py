@@ -205,3 +205,14 @@ def test_the_report_prints_as_a_table_and_converts_to_json():
     )
     assert "51 weights train, and 80 are frozen." in lines
     assert json.loads(json.dumps(report.to_dict()))["parameters"][3]["name"] == "fc.bias"
+
+
+def test_the_user_can_name_the_parameters():
+    given = {"fc.weight": "actor.w"}
+    loaded = tynx.load(mlp(), trainable=["actor", "body"], initializer_names=given)
+    assert names_of(loaded) == ["actor.w", "body.bias", "body.weight"]
+    assert loaded.onnx_names["actor.w"] == "fc.weight"
+    with pytest.raises(ValueError, match="no tensor named 'fc'"):
+        tynx.load(mlp(), trainable="auto", initializer_names={"fc": "actor"})
+    with pytest.raises(ValueError, match=r"expected one tensor named 'fc\.bias'"):
+        tynx.load(mlp(), trainable="auto", initializer_names={"fc.weight": "fc.bias"})

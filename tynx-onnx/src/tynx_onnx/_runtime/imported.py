@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal
+from typing import Any, Literal
 
+from numpy.typing import NDArray
 from onnx import ModelProto
 
 import tynx
@@ -18,7 +19,7 @@ from tynx_onnx._reading.importing import Importer
 from tynx_onnx._reading.outputs import select_outputs
 from tynx_onnx._reading.read import ModelFile, Source
 from tynx_onnx._reading.ties import restore_ties
-from tynx_onnx._reading.weights import read_weights
+from tynx_onnx._reading.weights import in_place_of, read_weights
 from tynx_onnx._runtime.batch import make_batch_dynamic
 from tynx_onnx._runtime.interpreter import Weights
 from tynx_onnx._runtime.runner import Planner
@@ -86,7 +87,16 @@ def import_model(
     whole: bool,
     outputs: str | Iterable[str] | None,
     batch: Literal["dynamic"] | None,
+    given: Mapping[str, NDArray[Any]] | None = None,
 ) -> Imported:
+    """An array in `given` takes the place of the stored tensor of its name, if there is one."""
+
+    def held(entry: Stored) -> Value:
+        if not given or entry.name not in given:
+            return None
+        with outside_trace():
+            return in_place_of(entry, given[entry.name], device)
+
     if batch not in (None, "dynamic"):
         raise ValueError(f'expected batch="dynamic" or None, got {batch!r}')
     with ModelFile(source) as file:
@@ -94,7 +104,7 @@ def import_model(
             select_outputs(file.proto, outputs)
         if whole:
             restore_ties(file)
-        imported = Imported(file, device, whole=whole or batch is not None)
+        imported = Imported(file, device, whole=whole or batch is not None, held=held)
     return imported if batch is None else imported.edited(_lift_batch)
 
 

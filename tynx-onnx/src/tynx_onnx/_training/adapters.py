@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 _PRODUCTS = ("MatMul", "Gemm", "MatMulNBits")
 _MOVES = ("Identity", "Transpose")
 _CONVERSIONS = ("Cast", "DequantizeLinear", "Mul", "QuantizeLinear", "Sub")
+# Saved adapters name their weights by this.
 _QUANTISED_SUFFIX = re.compile(r"(_transposed|_quantized|_Q\d)+$")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, overload
 
 from tynx_onnx._reading.read import Source
@@ -31,6 +31,8 @@ def load(
     simplify: bool = True,
     outputs: str | Iterable[str] | None = None,
     batch: Literal["dynamic"] | None = None,
+    quantized: Literal["freeze", "train"] = "freeze",
+    initializer_names: Mapping[str, str] | None = None,
 ) -> Model: ...
 
 
@@ -42,6 +44,8 @@ def load(
     simplify: bool = True,
     outputs: str | Iterable[str] | None = None,
     batch: Literal["dynamic"] | None = None,
+    quantized: Literal["freeze", "train"] = "freeze",
+    initializer_names: Mapping[str, str] | None = None,
 ) -> Session | Model:
     """Open an ONNX file, its bytes or a ModelProto: as a `Session`, or as a `Model` that trains.
 
@@ -51,10 +55,19 @@ def load(
       need is dropped.
     - `batch="dynamic"` lifts a batch size that the file fixes at 1, or names the node that
       prevents it.
+    - `quantized="train"` trains quantised weights too, through float master copies.
+    - `initializer_names` maps names in the file to the names that their parameters get.
     """
     options: dict[str, Any] = {"simplify": simplify, "outputs": outputs, "batch": batch}
+    for_training: dict[str, Any] = {"quantized": quantized, "initializer_names": initializer_names}
     if trainable is None or trainable is False:
+        for name, value in for_training.items():
+            if value and value != "freeze":
+                raise ValueError(
+                    f'{name}={value!r} is for a model that trains; add trainable="auto"'
+                )
         return Session(source, backend=backend, **options)
+    options |= for_training
     return Model(source, "auto" if trainable is True else trainable, backend=backend, **options)
 
 

@@ -7,6 +7,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from operator import is_
@@ -21,8 +22,9 @@ from tynx.extend import as_device, copy_of, destination, state_lock, watch_write
 from tynx.extend.graph import is_tracing, outside_trace
 from tynx.nn import Module, Parameter
 from tynx_onnx._editing import head
+from tynx_onnx._ir.graph import OnnxGraph
 from tynx_onnx._ir.interface import ValueInfo, unknown_name
-from tynx_onnx._ir.values import Narrow, Value, as_array, as_tensor
+from tynx_onnx._ir.values import Known, Narrow, Value, as_array, as_tensor
 from tynx_onnx._reading.read import Source
 from tynx_onnx._runtime.half_precision import should_widen
 from tynx_onnx._runtime.imported import Imported, import_model
@@ -31,12 +33,14 @@ from tynx_onnx._runtime.runner import Runner, plan
 from tynx_onnx._training import layers, modes, saving
 from tynx_onnx._training.adapters import ModelHost
 from tynx_onnx._training.choice import choose
+from tynx_onnx._training.encodings import Encoding, find_encodings
 from tynx_onnx._training.flow import Flow
 from tynx_onnx._training.names import select
 from tynx_onnx._training.report import TrainabilityReport, build_report
 from tynx_onnx._training.roles import Role
+from tynx_onnx._training.straight_through import as_floats, straight_through
 
-_PICKLE_VERSION = 1
+_PICKLE_VERSION = 2
 
 
 class _Binding(NamedTuple):
@@ -53,7 +57,8 @@ class Model(layers.Layer):
     """An ONNX model as an `nn.Module`, called like a `Session`. `tynx.load` makes one.
 
     It starts in eval mode. `train()` makes batch norm update its statistics, and switches on the
-    file's Dropout nodes. Parameters keep the file's layout, and 16-bit ones are held as float32.
+    file's Dropout nodes. Parameters keep the file's layout, and 16-bit ones are held as float32,
+    as are quantised ones under `quantized="train"`.
     """
 
     def __init__(
@@ -65,7 +70,11 @@ class Model(layers.Layer):
         simplify: bool = True,
         outputs: str | Iterable[str] | None = None,
         batch: Literal["dynamic"] | None = None,
+        quantized: Literal["freeze", "train"] = "freeze",
+        initializer_names: Mapping[str, str] | None = None,
     ) -> None:
+        if quantized not in ("freeze", "train"):
+            raise ValueError(f'expected quantized="freeze" or "train", got {quantized!r}')
         super().__init__()
         self.training = False
         self._device: str = as_device(backend)
@@ -74,9 +83,24 @@ class Model(layers.Layer):
         self._names: dict[str, str] = {}
         self._binding: _Binding | None = None
         imported = import_model(source, self._device, whole=True, outputs=outputs, batch=batch)
-        flow = Flow(imported.graph)
-        self._adopt(imported, *choose(imported, flow, trainable))
+        self._trains_quantised = quantized == "train"
+        self._encodings: dict[str, Encoding] = {}
+        if self._trains_quantised:
+            weights = Weights(imported.values, imported.device)
+            read = partial(_constant, imported, weights)
+            self._encodings = find_encodings(Flow(imported.graph), imported.stored, read)
+        flow = self._flow(imported)
+        roles, names = choose(imported, flow, trainable, self._encodings, initializer_names or {})
+        self._adopt(imported, roles, names)
         self._warn_of_frozen_weights(flow)
+
+    def _graph(self, imported: Imported, *, runs: bool) -> OnnxGraph:
+        if not self._trains_quantised:
+            return imported.graph
+        return straight_through(imported.graph, self._encodings, renames=runs)
+
+    def _flow(self, imported: Imported) -> Flow:
+        return Flow(self._graph(imported, runs=False))
 
     def _adopt(self, imported: Imported, roles: dict[str, Role], names: dict[str, str]) -> None:
         """Make parameters and buffers of the tensors that aren't yet, and drop those now gone."""
@@ -88,12 +112,19 @@ class Model(layers.Layer):
             if role.kind == "constant":
                 continue
             with outside_trace():
+                if key in self._encodings and not isinstance(value, Parameter):
+                    value = Known(self._encodings[key].decoded(as_array(value)))
                 tensor = as_tensor(value, imported.device)
                 if role.kind == "parameter" and not isinstance(tensor, Parameter):
                     tensor = _master(tensor)
             imported.values[key] = tensor
             layers.place(self, names[key], tensor)
         self._imported, self._roles, self._names = imported, roles, names
+        self._encodings = {
+            key: encoding
+            for key, encoding in self._encodings.items()
+            if key in roles and roles[key].kind == "parameter"
+        }
         self._revise()
 
     def _warn_of_frozen_weights(self, flow: Flow) -> None:
@@ -101,7 +132,8 @@ class Model(layers.Layer):
         quantised = [entry for entry in report.constants if entry.reason.startswith("quantised")]
         problems = report.problems() if report.blocked else []
         if quantised:
-            problems = [f"they are quantised, like {quantised[0].name!r}"]
+            advice = ' (quantized="train" trains them)' * (not self._trains_quantised)
+            problems = [f"they are quantised, like {quantised[0].name!r}{advice}"]
         if problems:
             warnings.warn(
                 f"some weights of {self._imported.label} cannot be trained: {problems[0]}; "
@@ -172,7 +204,7 @@ class Model(layers.Layer):
         tensors = {}
         for key, role in self._roles.items():
             if role.kind != "constant":
-                name, shape = self._names[key], imported.stored[key].shape
+                name, shape = self._names[key], self._encodings.get(key, imported.stored[key]).shape
                 if name not in state or state[name].shape != shape:
                     found = list(state[name].shape) if name in state else "none"
                     raise ValueError(
@@ -184,15 +216,29 @@ class Model(layers.Layer):
         for key, value in imported.values.items():
             imported.values[key] = tensors[key] if key in tensors else _moved(value, device)
         computed: dict[str, Callable[[], Value]] = {
-            key: partial(self._in_the_files_type, tensor, imported.stored[key].dtype)
+            key: partial(
+                self._in_the_files_type, tensor, imported.stored[key].dtype, self._simplify
+            )
             for key, tensor in tensors.items()
         }
+        computed |= self._encoded(tensors)
         constants = {key: value for key, value in imported.values.items() if key not in computed}
         return _Binding(modules, revisions, tensors, Weights(constants, device, computed), {})
 
-    def _in_the_files_type(self, tensor: Tensor, dtype: str) -> Value:
+    def _encoded(self, tensors: Mapping[str, Tensor]) -> dict[str, Callable[[], Value]]:
+        """What the graph reads of the master weights among these tensors."""
+        computed: dict[str, Callable[[], Value]] = {}
+        for key, encoding in self._encodings.items():
+            computed[key] = partial(encoding.in_file, tensors[key], self._imported.stored[key])
+            computed[as_floats(key)] = partial(encoding.rounded, tensors[key])
+            if encoding.scale_name:
+                computed[encoding.scale_name] = partial(encoding.scale_for, tensors[key])
+        return computed
+
+    @staticmethod
+    def _in_the_files_type(tensor: Tensor, dtype: str, simplify: bool) -> Value:
         # Where the graph computes in float32 anyway, small gradients need not pass through 16 bits.
-        if self._simplify and tensor.dtype == "float32" and should_widen(dtype):
+        if simplify and tensor.dtype == "float32" and should_widen(dtype):
             return Narrow(tensor, dtype)
         return tensor.to(dtype=dtype)
 
@@ -201,7 +247,9 @@ class Model(layers.Layer):
         if training not in binding.runners:
             imported = self._imported
             buffers = {key for key, role in self._roles.items() if role.kind == "buffer"}
-            graph = modes.in_mode(imported.graph, training, buffers, imported.stored)
+            graph = modes.in_mode(
+                self._graph(imported, runs=True), training, buffers, imported.stored
+            )
             runner = plan(graph, binding.weights, self._simplify, imported.interface.dynamic_axes)
             served = [training] if modes.has_modes(imported.graph) else [False, True]
             binding.runners.update(dict.fromkeys(served, runner))
@@ -249,7 +297,7 @@ class Model(layers.Layer):
 
     def trainability_report(self) -> TrainabilityReport:
         """Each tensor's role and the reason, which outputs reach it, and what blocks a gradient."""
-        return self._report(Flow(self._imported.graph))
+        return self._report(self._flow(self._imported))
 
     def _report(self, flow: Flow) -> TrainabilityReport:
         frozen = {
@@ -257,7 +305,8 @@ class Model(layers.Layer):
             for key, tensor in self._bound().tensors.items()
             if self._roles[key].kind == "parameter" and not tensor.requires_grad
         }
-        stored = self._imported.stored
+        stored = dict(self._imported.stored)
+        stored |= {key: replace(stored[key], shape=e.shape) for key, e in self._encodings.items()}
         return build_report(flow, self.outputs, stored, self._roles, self._names, frozen)
 
     def require_trainable(self, outputs: str | Iterable[str] | None = None) -> TrainabilityReport:
@@ -323,7 +372,10 @@ class Model(layers.Layer):
         """
         binding, imported = self._bound(), self._imported
         with tynx.no_grad(), state_lock:
-            now = {key: copy_of(tensor) for key, tensor in binding.tensors.items()}
+            now: dict[str, Any] = {key: copy_of(tensor) for key, tensor in binding.tensors.items()}
+        with tynx.no_grad():
+            encoded = self._encoded(now)
+            now |= {key: encode() for key, encode in encoded.items() if key in imported.stored}
         saving.save(imported, imported.values | now, now, path, external_data)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -339,8 +391,11 @@ class Model(layers.Layer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         version, *stored = state["_imported"]
-        if version != _PICKLE_VERSION:
-            raise ValueError(f"expected a model pickled in format {_PICKLE_VERSION}, got {version}")
+        if version not in range(1, _PICKLE_VERSION + 1):
+            raise ValueError(
+                f"expected a model pickled in format {_PICKLE_VERSION} at most, got {version}"
+            )
+        state = {"_trains_quantised": False, "_encodings": {}} | state
         proto, label, values = stored
         imported = Imported.restored(ModelProto.FromString(proto), label, state["_device"], values)
         vars(self).update(state, _imported=imported)
@@ -370,7 +425,11 @@ def _moved(value: Value, device: str) -> Value:
 
 def _constant(imported: Imported, weights: Weights, name: str) -> NDArray[Any] | None:
     """The value of a tensor of the graph, if it depends on no input."""
+    if name in weights:
+        return as_array(weights[name])
     graph = imported.graph.pruned([name])
+    if not all(captured in weights for captured in graph.captures):
+        return None  # It belongs to a subgraph.
     if not set(graph.inputs).isdisjoint([name, *(n for node in graph.nodes for n in node.needs)]):
         return None
     return as_array(plan(graph, weights)([None] * len(graph.inputs))[0])

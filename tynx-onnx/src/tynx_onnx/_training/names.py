@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from tynx_onnx._ir.graph import OnnxNode
@@ -13,12 +13,23 @@ from tynx_onnx._training import uses
 from tynx_onnx._training.flow import Flow
 from tynx_onnx._training.roles import Role, is_generated
 
+_QUANTISED_SUFFIX = re.compile(r"(_[Tt]ransposed|_quantized|_Q\d|_DQ)+$")
 _SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 
 
-def readable_names(flow: Flow, roles: Mapping[str, Role]) -> dict[str, str]:
+def unquantised(name: str) -> str:
+    """The name that a weight had before a quantiser added to it."""
+    return _QUANTISED_SUFFIX.sub("", name)
+
+
+def readable_names(
+    flow: Flow, roles: Mapping[str, Role], masters: Collection[str] = ()
+) -> dict[str, str]:
     """A name for each tensor: the file's, unless that is made up and the graph offers a better."""
     offers = {name: _offer(name, role, flow) for name, role in roles.items()}
+    for name in masters:
+        plain = unquantised(name)
+        offers[name] = _offer(plain, roles[name], flow) or (plain if plain != name else None)
     # The layers of one recurrent module, for one, all offer the same names. Number them.
     counts, numbers = Counter(offers.values()), Counter[str]()
     for name, offer in offers.items():
@@ -30,6 +41,24 @@ def readable_names(flow: Flow, roles: Mapping[str, Role]) -> dict[str, str]:
         name: offer if offer and counts[offer] == 1 and offer not in roles else name
         for name, offer in offers.items()
     }
+
+
+def renamed(names: Mapping[str, str], wanted: Mapping[str, str]) -> dict[str, str]:
+    """`names`, with those that the user gives for tensors of the file."""
+    for key, name in wanted.items():
+        if key not in names:
+            raise ValueError(f"initializer_names: {unknown_name('tensor', key, list(names))}")
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"initializer_names: expected a name for {key!r}, got {name!r}")
+    result = {**names, **wanted}
+    counts = Counter(result.values())
+    for name in wanted.values():
+        if counts[name] > 1:
+            sharing = [key for key in result if result[key] == name]
+            raise ValueError(
+                f"initializer_names: expected one tensor named {name!r}, got {sharing}"
+            )
+    return result
 
 
 def _offer(name: str, role: Role, flow: Flow) -> str | None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 from tynx_onnx._ir.dtypes import FLOATS
 from tynx_onnx._ir.graph import OnnxNode, Stored
 from tynx_onnx._training import uses
+from tynx_onnx._training.encodings import Encoding
 from tynx_onnx._training.flow import Edge, Flow
 
 _GENERATED_NAME = re.compile(
@@ -50,17 +52,35 @@ def is_generated(name: str) -> bool:
 
 
 def assign_roles(
-    flow: Flow, stored: Mapping[str, Stored], read: Callable[[str], NDArray[Any]]
+    flow: Flow,
+    stored: Mapping[str, Stored],
+    read: Callable[[str], NDArray[Any]],
+    encodings: Mapping[str, Encoding],
 ) -> dict[str, Role]:
-    judge = _Judge(flow, stored, read)
+    """A tensor that has an encoding is judged by the floats that it stands for."""
+    codes = {
+        name for name, e in stored.items() if e.dtype.endswith(("int8", "int4")) and e.shape[1:]
+    }
+    stored = dict(stored)
+    for name, encoding in encodings.items():
+        stored[name] = replace(stored[name], shape=encoding.shape, dtype="float32")
+
+    def floats(name: str) -> NDArray[Any]:
+        return encodings[name].decoded(read(name)) if name in encodings else read(name)
+
+    judge = _Judge(flow, stored, floats, codes)
     return {name: judge.role(entry) for name, entry in stored.items()}
 
 
 class _Judge:
     def __init__(
-        self, flow: Flow, stored: Mapping[str, Stored], read: Callable[[str], NDArray[Any]]
+        self,
+        flow: Flow,
+        stored: Mapping[str, Stored],
+        read: Callable[[str], NDArray[Any]],
+        codes: set[str],
     ) -> None:
-        self._flow, self._stored, self._read = flow, stored, read
+        self._flow, self._stored, self._read, self._codes = flow, stored, read, codes
         self._from_data = flow.downstream(flow.graph.inputs)
         nodes = list(flow.graph.walk())
         self._has_sines = any(node.op_type in ("Sin", "Cos") for node in nodes)
@@ -96,6 +116,8 @@ class _Judge:
         if size == 0:
             return Role("constant", "empty")
 
+        if any(self._scales_stored_integers(edge.node) for edge in edges):
+            return Role("constant", uses.SCALE)
         found = self._uses(entry.name, only_direct=size == 1)
         for edge, position, direct in found:
             if direct and uses.statistic_name(edge.node, position):
@@ -147,7 +169,7 @@ class _Judge:
         if purpose := uses.fixed_purpose(node, use.position):
             return Role("constant", purpose)
         if node.op_type == "Mul" and self._rescales_integers(node):
-            return Role("constant", "a quantisation scale or zero point")
+            return Role("constant", uses.SCALE)
         weight = uses.weight_name(node, use.position)
         if weight is None and not use.edge.differentiable:
             return Role("constant", f"a setting of {node}")
@@ -192,6 +214,21 @@ class _Judge:
         casts = [edge.source for edge in sources if edge.node.op_type == "Cast"]
         sources += [edge for name in casts for edge in self._flow.entering[name]]
         return any(edge.node.op_type in _DYNAMICALLY_QUANTISED for edge in sources)
+
+    def _scales_stored_integers(self, node: OnnxNode) -> bool:
+        """Whether it is a step of `(Cast(codes) - zero) * scale`."""
+        if node.op_type not in ("Mul", "Sub"):
+            return False
+        pending = [(name, False) for name in node.inputs]
+        for name, is_cast in pending:
+            if is_cast and name in self._codes:
+                return True
+            pending += [
+                (edge.source, is_cast or edge.node.op_type == "Cast")
+                for edge in self._flow.entering[name]
+                if edge.position == 0 and edge.node.op_type in ("Cast", "Gather", "Sub")
+            ]
+        return False
 
     def _follows_product(self, use: _Use, size: int) -> bool:
         other = use.edge.node.inputs[1 - min(use.position, 1)]

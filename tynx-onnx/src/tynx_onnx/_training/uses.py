@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+import re
+
 from tynx_onnx._ir.graph import OnnxNode
 
+SCALE = "a quantisation scale or zero point"
+
+_QUANTISED = re.compile(r"Q[A-Z].*|.*(uantize|Integer|NBits|Bnb4|FpQ4).*")
 _AFFINE = {1: "weight", 2: "bias"}
 _RECURRENT = {1: "weight_ih", 2: "weight_hh", 3: "bias", 7: "weight_peephole"}
 _SKIP_NORM = {2: "weight", 3: "bias", 4: "skip_bias"}
+_EMBEDDINGS = {
+    2: "word_embeddings",
+    3: "position_embeddings",
+    4: "segment_embeddings",
+    5: "weight",
+    6: "bias",
+}
 
 # The inputs that hold a layer's weights, with the names that PyTorch would give them.
 _WEIGHTS: dict[str, dict[int, str]] = {
@@ -14,21 +26,19 @@ _WEIGHTS: dict[str, dict[int, str]] = {
     "BiasGelu": {1: "bias"},
     "CausalConvWithState": _AFFINE,
     "Conv": _AFFINE,
+    "ConvInteger": {1: "weight"},
     "ConvTranspose": _AFFINE,
     "DeformConv": {1: "weight", 3: "bias"},
+    "DynamicQuantizeLSTM": _RECURRENT,
+    "DynamicQuantizeMatMul": {1: "weight", 4: "bias"},
     "Einsum": dict.fromkeys(range(8), "weight"),
-    "EmbedLayerNormalization": {
-        2: "word_embeddings",
-        3: "position_embeddings",
-        4: "segment_embeddings",
-        5: "weight",
-        6: "bias",
-    },
+    "EmbedLayerNormalization": _EMBEDDINGS,
     "FastGelu": {1: "bias"},
     "FusedConv": _AFFINE,
     "FusedGemm": {0: "weight", **_AFFINE},
     "FusedMatMul": {0: "weight", 1: "weight"},
     "Gather": {0: "weight"},
+    "GatherBlockQuantized": {0: "weight"},
     "Gemm": {0: "weight", **_AFFINE},
     "GroupNormalization": _AFFINE,
     "GRU": _RECURRENT,
@@ -36,9 +46,18 @@ _WEIGHTS: dict[str, dict[int, str]] = {
     "LayerNormalization": _AFFINE,
     "LSTM": _RECURRENT,
     "MatMul": {0: "weight", 1: "weight"},
-    "MatMulNBits": {5: "bias"},
+    "MatMulBnb4": {1: "weight"},
+    "MatMulInteger": {1: "weight"},
+    "MatMulIntegerToFloat": {1: "weight", 6: "bias"},
+    "MatMulNBits": {1: "weight", 5: "bias"},
     "MultiHeadAttention": {3: "bias"},
     "PRelu": {1: "weight"},
+    "QAttention": _AFFINE,
+    "QEmbedLayerNormalization": _EMBEDDINGS,
+    "QGemm": {3: "weight", 6: "bias"},
+    "QLinearConv": {3: "weight", 8: "bias"},
+    "QLinearMatMul": {0: "weight", 3: "weight"},
+    "QMoE": {2: "weight", 4: "bias", 5: "weight", 7: "bias", 8: "weight", 10: "bias"},
     "RMSNormalization": _AFFINE,
     "RNN": _RECURRENT,
     "SimplifiedLayerNormalization": _AFFINE,
@@ -46,14 +65,6 @@ _WEIGHTS: dict[str, dict[int, str]] = {
     "SkipSimplifiedLayerNormalization": {2: "weight", 3: "skip_bias"},
 }
 _STATISTICS = {3: "running_mean", 4: "running_var"}
-_QUANTISED_WEIGHTS = {
-    ("ConvInteger", 1),
-    ("DequantizeLinear", 0),
-    ("MatMulInteger", 1),
-    ("MatMulNBits", 1),
-    ("QLinearConv", 3),
-    ("QLinearMatMul", 3),
-}
 _FIXED = {
     ("Attention", 3): "an attention mask",
     ("Clip", 1): "a bound of Clip",
@@ -97,13 +108,21 @@ def statistic_name(node: OnnxNode, position: int) -> str | None:
     return _STATISTICS.get(position) if node.op_type == "BatchNormalization" else None
 
 
+def is_quantised(node: OnnxNode) -> bool:
+    return _QUANTISED.fullmatch(node.op_type) is not None
+
+
 def takes_quantised_weight(node: OnnxNode, position: int) -> bool:
-    return (node.op_type, position) in _QUANTISED_WEIGHTS
+    if node.op_type == "DequantizeLinear":
+        return position == 0
+    return is_quantised(node) and weight_name(node, position) is not None
 
 
 def fixed_purpose(node: OnnxNode, position: int) -> str | None:
     """What the input is, if it is of a kind that is never trained."""
-    is_quantised = any(mark in node.op_type for mark in ("uantize", "QLinear", "Integer", "NBits"))
-    if is_quantised and position > 0 and weight_name(node, position) is None:
-        return "a quantisation scale or zero point"
+    if is_quantised(node) and weight_name(node, position) is None:
+        if node.op_type == "QLinearConcat":
+            return None if position % 3 == 2 else SCALE
+        is_operand = position == 3 and node.op_type in ("QLinearAdd", "QLinearMul")
+        return None if position == 0 or is_operand else SCALE
     return _FIXED.get((node.op_type, position))
