@@ -9,12 +9,13 @@ import tynx
 from support.expressions import arrays_of, evaluate, leaves, tensors_of
 
 SAME_SPELLING = [
-    *(f"T.{name}(a)" for name in ("exp2", "expm1", "tan", "sinh", "cosh", "arctan", "asinh")),
+    *(f"T.{name}(a)" for name in ("exp2", "expm1", "tan", "sinh", "cosh", "arctan", "arcsinh")),
     *(f"T.{name}(halves)" for name in ("floor", "ceil", "trunc", "round", "sign", "signbit")),
     *(f"T.{name}(holes)" for name in ("isnan", "isinf", "isfinite", "nan_to_num")),
     *(f"T.{name}(a, v)" for name in ("hypot", "logaddexp", "copysign", "fmod", "remainder")),
     *(f"T.{name}(cube, axis=1)" for name in ("sum", "prod", "mean", "amax", "argmin", "cumprod")),
-    "T.log2(pos), T.log10(pos), T.arcsin(unit), T.arccos(unit), T.arctanh(unit), T.acosh(pos + 1)",
+    "T.log2(pos), T.log10(pos), T.arcsin(unit), T.arccos(unit), T.arctanh(unit)",
+    "T.arccosh(pos + 1)",
     "ints // -3, ints % -3, ints ** 3, ints << 2, ~mask, T.clip(a, -0.5, 0.5), T.where(mask, a, v)",
     "T.tril(cube), T.triu(a, 1), T.diag(v), T.diagonal(a, 1), T.trace(a), T.kron(a, b)",
     "T.roll(cube, (1, -2), (0, 2)), T.rot90(a), T.tile(a, (2, 3)), T.diff(a)",
@@ -55,7 +56,8 @@ def test_values(mine, theirs):
     arrays = arrays_of(mine, "float64")
     got = leaves(evaluate(tynx, mine, tensors_of(tynx, arrays)))
     for result, expected in zip(got, leaves(evaluate(tynx, theirs, arrays)), strict=True):
-        np.testing.assert_allclose(result.numpy(), expected, 1e-12, 1e-13, strict=True)
+        assert (result.shape, result.dtype) == (expected.shape, expected.dtype.name)
+        np.testing.assert_allclose(result.numpy(), expected, 1e-12, 1e-13)
 
 
 @pytest.mark.parametrize("name", ["erfc", "lgamma"])

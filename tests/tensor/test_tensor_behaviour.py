@@ -107,8 +107,7 @@ def test_dlpack_and_the_array_protocol():
     x = tynx.from_dlpack(array)
     np.testing.assert_array_equal(np.from_dlpack(x), array, strict=True)
     np.testing.assert_array_equal(np.asarray(x), array, strict=True)
-    np.from_dlpack(x)[:] = 0
-    assert x.tolist() == array.tolist()
+    assert not np.shares_memory(np.from_dlpack(x), x.numpy())
     with pytest.raises(BufferError, match="bfloat16"):
         np.from_dlpack(x.bfloat16())
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from tynx._engine.dispatch import apply, buffer_of, settled
@@ -64,6 +67,27 @@ def watch_writes(tensors: Iterable[Tensor]) -> Callable[[], bool]:
     return lambda: versions != [cell.version for cell in cells]
 
 
+_Writes = dict[int, tuple[weakref.ref[Tensor], Tensor]]
+
+
+class _Notes(threading.local):
+    open: tuple[_Writes, ...] = ()
+
+
+_notes = _Notes()
+
+
+@contextlib.contextmanager
+def noting_writes() -> Iterator[_Writes]:
+    """Collect, weakly, each tensor that this thread overwrites, with the value that it had."""
+    outer, writes = _notes.open, _Writes()
+    _notes.open = (*outer, writes)
+    try:
+        yield writes
+    finally:
+        _notes.open = outer
+
+
 def assign(target: Tensor, value: Tensor) -> None:
     """Write `value`, of the same shape, dtype and device, to `target` and all its aliases."""
     value, target = settled(value), settled(target)
@@ -90,6 +114,10 @@ def assign(target: Tensor, value: Tensor) -> None:
             with using(grad_enabled=recording):
                 value = link.primitive.write_back(link.parent, value, **link.settings)
     root = chain[0]
+    for writes in _notes.open:
+        if id(root) not in writes or writes[id(root)][0]() is not root:
+            before = wrap(root._cell.buffer, root.shape, root.dtype, root.device)
+            writes[id(root)] = weakref.ref(root), before
     root._cell.buffer = buffer_of(value)
     root._cell.version += 1
     if recording:

@@ -17,6 +17,18 @@ if TYPE_CHECKING:
 _clock = itertools.count()
 
 
+def tape_time() -> int:
+    """A number below the `order` of every later node."""
+    return next(_clock)
+
+
+class Dropped(list[Any]):
+    """In the place of what a node saved, until `refill` computes that again."""
+
+    def __init__(self, refill: Callable[[], None]) -> None:
+        self.refill = refill
+
+
 class TapeNode:
     """A step of the backward pass. `order` is greater than any parent's."""
 
@@ -43,12 +55,18 @@ class TapeNode:
             self.saved = None
 
     def saved_buffers(self) -> list[Buffer]:
+        if type(self.saved) is Dropped:
+            self.saved.refill()
         if self.saved is None:
             raise RuntimeError(
                 f"backward: the values saved for {self.name} were freed by an earlier backward; "
                 "pass retain_graph=True to that one, or detach() what is carried between steps"
             )
         return self.saved
+
+    def is_like(self, other: TapeNode) -> bool:
+        """Whether another node is this step made again, so that what it saved would serve."""
+        return other is not self and other.name == self.name
 
     def __repr__(self) -> str:
         return f"<{self.name} backward>"
@@ -108,6 +126,9 @@ class OperationNode(TapeNode):
     @property
     def name(self) -> str:  # type: ignore[override]
         return self.primitive.name
+
+    def is_like(self, other: TapeNode) -> bool:
+        return super().is_like(other) and getattr(other, "specs", None) == self.specs
 
     def backward(self, gradient: Tensor, needs: Sequence[bool]) -> Sequence[Tensor | None]:
         nodes = (*self.parents, self)

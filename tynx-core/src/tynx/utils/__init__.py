@@ -1,5 +1,5 @@
-"""Datasets, loaders and logs."""
+"""Datasets, loaders, logs and recomputation."""
 
-from tynx.utils import data, tensorboard
+from tynx.utils import checkpoint, data, tensorboard
 
-__all__ = ["data", "tensorboard"]
+__all__ = ["checkpoint", "data", "tensorboard"]
