@@ -6,9 +6,10 @@ import math
 from functools import reduce
 from typing import Literal
 
+import tynx
 from tynx import Tensor
 from tynx.extend import primitives
-from tynx.extend.arrays import keep_where, slice_axis, transposed
+from tynx.extend.arrays import filled, keep_where, transposed
 from tynx.extend.primitives import add, bitwise_and, concat, matmul, softmax, take, tanh
 from tynx.extend.sizes import same
 from tynx_onnx._operators import reductions
@@ -86,6 +87,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -
     return reshaped(y, *q.shape[:3], v.shape[3])
 
 
+def attend_causally(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor | int, scale: float, window: int = 0
+) -> Tensor:
+    """The first query stands at `starts`. Each sees all keys up to its own, or `window`."""
+    _group_size(q, k)
+    if not isinstance(starts, Tensor):
+        starts = filled(q.shape[:1], starts, tynx.int64, q.device)
+    starts, v = reshaped(starts, q.shape[0]), v.to(q.dtype)
+    return primitives.causal_attention(q, k, v, starts, scale=float(scale), window=window)
+
+
 def _given_mask(mask: Tensor, q: Tensor, keys: int) -> Tensor:
     bias = as_bias(mask, q) if mask.dtype == "bool" else mask.to(q.dtype)
     if bias.ndim and bias.shape[-1] < keys:
@@ -144,6 +156,14 @@ def attention(
         raise ValueError("expected past_key and past_value together, and not with nonpad_kv_seqlen")
 
     keys, right = k.shape[2], 0 if is_causal else right_window_size
+    scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale
+    in_double = softmax_precision is not None and tensor_dtype(softmax_precision) == "float64"
+    is_fused = not (softcap or ctx.wants(3) or in_double)
+    is_only_causal = right == 0 and mask is None and lengths is None
+    if is_fused and is_only_causal and keys >= past + q.shape[2]:
+        y = attend_causally(q, k, v, past, scale, max(left_window_size + 1, 0))
+        return merge_heads(y) if packed else y, k, v, None
+
     biases = [] if mask is None else [_given_mask(mask, q, keys)]
     if (visible := _visible(q, keys, past, lengths, left_window_size, right)) is not None:
         biases.append(as_bias(visible, q))
@@ -154,10 +174,8 @@ def attention(
         sighted = reductions.greatest(bias.detach(), (bias.ndim - 1,), True) != -math.inf
         safe = keep_where(sighted, bias)
 
-    scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale
-    in_double = softmax_precision is not None and tensor_dtype(softmax_precision) == "float64"
     shown = None
-    if softcap or ctx.wants(3) or in_double:
+    if not is_fused:
         scores = scores_of(q, k, scale)
         limited = capped(scores, softcap)
         logits = limited if safe is None else limited + safe
@@ -173,19 +191,12 @@ def attention(
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
-    """Turn pairs of the leading features of `x`: one pair for each angle on the last axis."""
-    last, size, half = x.ndim - 1, x.shape[-1], cos.shape[-1]
+    """Turn pairs of the leading features of 4-d heads, by angles `[batch, length, pairs]`."""
+    size, half = x.shape[3], cos.shape[2]
     if 2 * half > size:
         raise ValueError(f"expected at most {size // 2} angles for a head of {size}, got {half}")
-    start, step = (1, 2) if interleaved else (half, 1)
-    first, second = slice_axis(x, last, 0, half, step), slice_axis(x, last, start, half, step)
-    parts = [first * cos - second * sin, first * sin + second * cos]
-    if interleaved:
-        pairs = concat(*(reshaped(part, *part.shape, 1) for part in parts), axis=last + 1)
-        parts = [reshaped(pairs, *x.shape[:-1], 2 * half)]
-    if 2 * half < size:
-        parts.append(slice_axis(x, last, 2 * half, size - 2 * half))
-    return parts[0] if len(parts) == 1 else concat(*parts, axis=last)
+    cos, sin = (expanded(angles.to(x.dtype), x.shape[2], half) for angles in (cos, sin))
+    return primitives.rotary(x, cos, sin, interleaved=bool(interleaved))
 
 
 @lowers("RotaryEmbedding", since=23)
@@ -202,7 +213,7 @@ def rotary_embedding(
     expect_rank("an input", x, 3, 4)
     if x.ndim == 3 and (num_heads < 1 or x.shape[2] % num_heads):
         raise ValueError(f"expected num_heads that divides {x.shape[2]}, got {num_heads}")
-    heads = x if x.ndim == 4 else reshaped(x, *x.shape[:2], num_heads, x.shape[2] // num_heads)
+    heads = x if x.ndim == 4 else split_heads(x, num_heads)
     if position_ids is not None:
         cos, sin = (take(table, position_ids.long(), axis=0) for table in (cos, sin))
     half = (rotary_embedding_dim or heads.shape[3]) // 2
@@ -211,5 +222,5 @@ def rotary_embedding(
             f"expected {half} cosines and sines for each position of each sequence, got shapes "
             f"{list(cos.shape)} and {list(sin.shape)}"
         )
-    cos, sin = (angles.unsqueeze(1 if x.ndim == 4 else 2) for angles in (cos, sin))
-    return reshaped(rotated(heads, cos, sin, interleaved), *x.shape)
+    y = rotated(heads, cos, sin, interleaved)
+    return y if x.ndim == 4 else merge_heads(y)

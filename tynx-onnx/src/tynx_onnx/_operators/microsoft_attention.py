@@ -6,37 +6,35 @@ import math
 from functools import reduce
 from typing import Literal
 
+import numpy as np
+
 import tynx
 from tynx import Tensor
-from tynx.extend.arrays import slice_axis, zeros_as
-from tynx.extend.primitives import add, concat, scatter, softmax, take
-from tynx.extend.sizes import size_max
+from tynx.extend.arrays import slice_axis
+from tynx.extend.primitives import add, concat, gather, take
 from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators._binding.signature import Context
 from tynx_onnx._operators.attention import (
     as_bias,
     attend,
-    capped,
+    attend_causally,
     merge_heads,
     rotary_embedding,
-    rotated,
     scores_of,
     split_heads,
-    weighted_values,
 )
 from tynx_onnx._operators.common import (
     MICROSOFT,
     along,
+    constant,
     counting,
-    expanded,
     expect_length,
     expect_rank,
+    permuted,
     reshaped,
 )
 from tynx_onnx._operators.microsoft import biased
 from tynx_onnx._operators.microsoft_quantization import integer_product_to_float
-from tynx_onnx._operators.normalization import rms_norm
-from tynx_onnx._operators.padding import pad
 from tynx_onnx._operators.shapes import pieces
 
 
@@ -81,7 +79,7 @@ def _bias(
     return reduce(add, terms) if terms else None
 
 
-@lowers("Attention", domain=MICROSOFT)
+@lowers("Attention", domain=MICROSOFT, ignores=("rotary_embedding_dim",))
 def packed_attention(
     x: Tensor,
     weights: Tensor,
@@ -147,8 +145,11 @@ def _self_attention(
     if past is not None:
         expect_rank("past", past, 5)
         k, v = concat(past[0], k, axis=2), concat(past[1], v, axis=2)
-    total = _bias(q, k.shape[2], k.shape[2] - q.shape[2], mask, bias, causal, fill)
     present = tynx.stack([k, v]) if k.shape[3] == v.shape[3] else None
+    earlier = k.shape[2] - q.shape[2]
+    if causal and mask is None and bias is None:
+        return merge_heads(attend_causally(q, k, v, earlier, _scale(scale, q))), present
+    total = _bias(q, k.shape[2], earlier, mask, bias, causal, fill)
     return merge_heads(attend(q, k, v, total, _scale(scale, q))), present
 
 
@@ -187,109 +188,15 @@ def multi_head_attention(
     past = 0
     if past_key is not None and past_value is not None:
         past, k, v = past_key.shape[2], concat(past_key, k, axis=2), concat(past_value, v, axis=2)
+    is_plain = mask is None and attention_bias is None and not ctx.wants(3)
+    if unidirectional and is_plain and k.shape[2] == past + q.shape[2]:
+        return merge_heads(attend_causally(q, k, v, past, _scale(scale, q))), k, v, None
     causal = unidirectional and q.shape[2] > 1
     total = _bias(q, k.shape[2], past, mask, attention_bias, causal, mask_filter_value)
     scores = None
     if ctx.wants(3):
         scores = biased(scores_of(q, k, _scale(scale, q)).to(q.dtype), total)
     return merge_heads(attend(q, k, v, total, _scale(scale, q))), k, v, scores
-
-
-def _cached(past: Tensor | None, new: Tensor, positions: Tensor, total: int) -> Tensor:
-    """A cache of at least `total` positions, with each sequence's new entries written in."""
-    if past is None:
-        past = zeros_as(new, (*new.shape[:2], 0, new.shape[3]))
-    room = pad(past, [0, size_max(total - past.shape[2], 0)], axes=[2])
-    return scatter(room, expanded(positions, *new.shape), new, axis=2, reduce="set")
-
-
-def _softmax_with_sink(logits: Tensor, sink: Tensor | None) -> Tensor:
-    """Softmax with one more logit for each head, 0 by default, whose weight goes nowhere."""
-    extra = zeros_as(logits, ()) if sink is None else along(sink.to(logits.dtype), 1, 4)
-    joined = concat(logits, expanded(extra, *logits.shape[:3], 1), axis=3)
-    return slice_axis(softmax(joined, axis=3), 3, 0, logits.shape[3])
-
-
-@lowers("GroupQueryAttention", domain=MICROSOFT, ignores=("kv_cache_bit_width",))
-def group_query_attention(
-    query: Tensor,
-    key: Tensor | None = None,
-    value: Tensor | None = None,
-    past_key: Tensor | None = None,
-    past_value: Tensor | None = None,
-    last_positions: Tensor | None = None,
-    total_length: int | None = None,
-    cos: Tensor | None = None,
-    sin: Tensor | None = None,
-    position_ids: Tensor | None = None,
-    attention_bias: Tensor | None = None,
-    head_sink: Tensor | None = None,
-    k_scale: Tensor | None = None,
-    v_scale: Tensor | None = None,
-    q_norm_weight: Tensor | None = None,
-    k_norm_weight: Tensor | None = None,
-    *,
-    kv_num_heads: int,
-    num_heads: int,
-    causal: Literal[0, 1] = 1,
-    do_rotary: int = 0,
-    k_norm_epsilon: float | None = None,
-    k_quant_type: Literal["NONE"] = "NONE",
-    local_window_size: int = -1,
-    q_norm_epsilon: float | None = None,
-    qk_norm_epsilon: float = 1e-6,
-    qk_output: Literal[0] = 0,
-    rotary_interleaved: int = 0,
-    scale: float = 0.0,
-    sliding_window_cache: Literal[0] = 0,
-    smooth_softmax: int = 0,
-    softcap: float = 0.0,
-    v_quant_type: Literal["NONE"] = "NONE",
-) -> tuple[Tensor, Tensor, Tensor]:
-    if last_positions is None or total_length is None:
-        raise ValueError("expected the inputs seqlens_k and total_sequence_length")
-    if k_scale is not None or v_scale is not None:
-        raise NotImplementedError("expected a cache of floats, got the scales of a quantised one")
-    if key is None or value is None:
-        heads = split_heads(query, num_heads + 2 * kv_num_heads)
-        q, k, v = pieces(heads, [num_heads, kv_num_heads, kv_num_heads], 1)
-    else:
-        q, k, v = (
-            split_heads(query, num_heads),
-            *(split_heads(x, kv_num_heads) for x in (key, value)),
-        )
-    if q_norm_weight is not None and k_norm_weight is not None:
-        q = rms_norm(q, q_norm_weight, epsilon=q_norm_epsilon or qk_norm_epsilon)[0]
-        k = rms_norm(k, k_norm_weight, epsilon=k_norm_epsilon or qk_norm_epsilon)[0]
-
-    # A first prompt starts at 0, and may be padded on the right. Later tokens end each sequence.
-    batch, count = q.shape[0], q.shape[2]
-    last = reshaped(last_positions.long(), batch, 1, 1, 1)
-    positions = counting(count, q, 2, 4) + (last + (1 - count)).relu()
-    if do_rotary:
-        if cos is None or sin is None:
-            raise ValueError("expected cos_cache and sin_cache, as do_rotary is set")
-        ids = positions[..., 0] if position_ids is None else position_ids.long().unsqueeze(1)
-        cos, sin = take(cos, ids, axis=0), take(sin, ids, axis=0)
-        q, k = rotated(q, cos, sin, rotary_interleaved), rotated(k, cos, sin, rotary_interleaved)
-    present = [_cached(*pair, positions, total_length) for pair in ((past_key, k), (past_value, v))]
-    k, v = (x if x.shape[2] == total_length else slice_axis(x, 2, 0, total_length) for x in present)
-
-    # A padding query looks from its sequence's last position, so that it sees some key.
-    columns, viewpoints = counting(total_length, q), tynx.minimum(positions, last)
-    allowed = columns <= (viewpoints if causal else last)
-    if local_window_size >= 0:
-        allowed = allowed & (columns > viewpoints - local_window_size)
-    bias = as_bias(allowed, q)
-    bias = bias if attention_bias is None else bias + attention_bias[..., :total_length]
-    has_sink = smooth_softmax == 1 or head_sink is not None
-    if softcap or has_sink:
-        logits = capped(scores_of(q, k, _scale(scale, q)), softcap) + bias
-        weights = _softmax_with_sink(logits, head_sink) if has_sink else softmax(logits, axis=3)
-        y = weighted_values(weights, v).to(q.dtype)
-    else:
-        y = attend(q, k, v, bias, _scale(scale, q))
-    return merge_heads(y), present[0], present[1]
 
 
 @lowers("RotaryEmbedding", domain=MICROSOFT)
@@ -317,6 +224,48 @@ def rotary_embedding_by_position(
         cos[:, :half],
         sin[:, :half],
         position_ids,
+        interleaved=interleaved,
+        num_heads=num_heads or x.shape[-1] // (2 * half),
+        rotary_embedding_dim=2 * half,
+    )
+
+
+@lowers("MRotaryEmbedding", domain=MICROSOFT)
+def multimodal_rotary_embedding(
+    x: Tensor,
+    position_ids: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    mrope_section: list[int],
+    interleaved: int = 0,
+    is_packed_batching: Literal[0] = 0,
+    mrope_layout: Literal[0, 1] = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Tensor:
+    """Each angle follows one of a token's three positions: in time, in height or in width."""
+    expect_rank("an input", x, 3, 4)
+    expect_rank("cos_cache", cos, 2)
+    expect_length("mrope_section", mrope_section, 3)
+    half = rotary_embedding_dim // 2 or cos.shape[1]
+    if min(mrope_section) < 0 or sum(mrope_section) != half:
+        raise ValueError(f"expected sections that add up to {half}, got {mrope_section}")
+    if position_ids.ndim != 3 or position_ids.shape[0] != 3:
+        raise ValueError(f"expected positions [3, batch, length], got {list(position_ids.shape)}")
+    streams = np.repeat(np.arange(3), mrope_section)
+    if mrope_layout:
+        streams[:] = 0
+        for stream in (1, 2):
+            streams[stream : 3 * mrope_section[stream] : 3] = stream
+    rows = take(permuted(position_ids.long(), 1, 2, 0), constant(streams, x, "int64"), axis=2)
+    flat = reshaped(rows, rows.shape[0] * rows.shape[1], half)
+    cos, sin = (reshaped(gather(t[:, :half], flat, axis=0), *rows.shape) for t in (cos, sin))
+    return rotary_embedding(
+        x,
+        cos * scale,
+        sin * scale,
         interleaved=interleaved,
         num_heads=num_heads or x.shape[-1] // (2 * half),
         rotary_embedding_dim=2 * half,
