@@ -1,0 +1,1 @@
+"""Causal language models: their folders, text, generation and tuning data."""

@@ -1,0 +1,100 @@
+"""Running a decoder over tokens, a few at a time, with its cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import tynx
+from tynx.extend.arrays import slice_axis
+from tynx_onnx._ir.values import Value, as_array, as_tensor
+from tynx_onnx._language.network import Network
+from tynx_onnx._language.wiring import IDS, MASK
+
+_PROMPT_CHUNK = 512
+"""A long prompt is read in parts, so that its activations take bounded memory."""
+
+
+class Cache(NamedTuple):
+    """What the decoder has computed from the first `length` tokens. It is never written."""
+
+    length: int
+    values: Sequence[Any]
+
+
+EMPTY = Cache(0, ())
+
+
+class _Stepper:
+    def __init__(self, network: Network, cache_keys: Sequence[str]) -> None:
+        self.network, self._runner = network, network.stepper(cache_keys)
+
+    def __call__(self, tokens: Sequence[int], cache: Cache) -> tuple[NDArray[Any], Cache]:
+        network, total = self.network, cache.length + len(tokens)
+        shapes, dtypes = network.leading_shapes(1, len(tokens), total), network.leading_dtypes()
+        given: list[Value] = []
+        for name, shape, dtype in zip(network.leading, shapes, dtypes, strict=True):
+            array = np.empty(shape, dtype)
+            array[...] = (
+                tokens if name == IDS else 1 if name == MASK else range(cache.length, total)
+            )
+            given.append(tynx.from_numpy(array, device=network.device))
+        with tynx.no_grad():
+            given += cache.values if cache.length else network.empty_cache(1)
+            logits, *values = self._runner(given)
+        return as_array(logits).reshape(-1).astype(np.float32, copy=False), Cache(total, values)
+
+
+class Decoder:
+    """`later` is the network for the tokens after a prompt, where that is another one."""
+
+    def __init__(self, first: Network, later: Network | None) -> None:
+        self._slots = list((later or first).wiring.slots.values())
+        keys = list((later or first).wiring.slots)
+        if missing := [key for key in keys if key not in first.wiring.presents]:
+            raise ValueError(
+                f"expected the prompt's model to give the cache, but it lacks {missing[0]!r}"
+            )
+        self._first = _Stepper(first, keys)
+        self._later = self._first if later is None else _Stepper(later, keys)
+        # A graph that was exported for later tokens has seen only one at a time.
+        self._takes_one_token = later is not None or first.wiring.takes_one_token
+        self._switch, self._device = first.switch_length, first.device
+
+    def advance(self, tokens: Sequence[int], cache: Cache) -> tuple[NDArray[Any], Cache]:
+        """The logits after all of `tokens`, and their cache, given the cache of the first few."""
+        if not self._slots or (cache.length > self._switch) != (len(tokens) > self._switch):
+            cache = EMPTY
+        while True:
+            stepper = self._later if cache.length else self._first
+            if stepper.network.wiring.takes_one_token or (cache.length and self._takes_one_token):
+                end = cache.length + 1
+            elif self._takes_one_token or not self._slots:
+                end = len(tokens)
+            elif not cache.length and len(tokens) > self._switch:
+                end = int(self._switch) + 1
+            else:
+                end = cache.length + _PROMPT_CHUNK
+            logits, cache = stepper(tokens[cache.length : end], cache)
+            if cache.length == len(tokens):
+                return logits, cache
+
+    def reused(self, cache: Cache, known: Sequence[int], tokens: Sequence[int]) -> Cache:
+        """What serves `tokens`, of a cache that was made from `known`."""
+        limit = min(cache.length, len(tokens) - 1)
+        shared = next((i for i in range(limit) if known[i] != tokens[i]), limit)
+        if self._takes_one_token and len(tokens) - shared > len(tokens) // 8 + 1:
+            return EMPTY  # Reading the whole prompt at once is quicker.
+        if shared == cache.length:
+            return cache
+        axes = [slot.axis for slot in self._slots if slot.axis is not None]
+        # A recurrent state cannot be turned back.
+        if not shared or len(axes) < len(self._slots) or shared <= self._switch < cache.length:
+            return EMPTY
+        tensors = [as_tensor(value, self._device) for value in cache.values]
+        return Cache(
+            shared, [slice_axis(x, a, 0, shared) for x, a in zip(tensors, axes, strict=True)]
+        )
