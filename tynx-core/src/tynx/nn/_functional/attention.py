@@ -11,8 +11,9 @@ from tynx._errors import DTypeError, ShapeError
 from tynx._ops.shapes import broadcast_shapes
 from tynx._primitives.attention import attention
 from tynx._primitives.checks import broadcasts_to
+from tynx._primitives.decoder import causal_attention
 from tynx._primitives.elementwise import keep_where
-from tynx._primitives.sources import positions, scalar
+from tynx._primitives.sources import filled, positions, scalar
 from tynx.nn._functional.dropout import dropout, expect_probability
 
 
@@ -43,6 +44,17 @@ def _four_axes(x: Tensor, lead: Shape, spread: bool) -> Tensor:
     return x.reshape(math.prod(padded[:-3]), *padded[-3:])
 
 
+def _needs_no_mask(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> bool:
+    """Whether the operands are as `causal_attention` takes them, which needs no matrix."""
+    return (
+        query.ndim == key.ndim == value.ndim == 4
+        and same(key.shape[:3], value.shape[:3])
+        and same(query.shape[0], key.shape[0])
+        and (grouped or same(query.shape[1], key.shape[1]))
+        and key.shape[2] > 0
+    )
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -64,11 +76,14 @@ def scaled_dot_product_attention(
         raise ShapeError(f"{name}: expected shapes (…, length, features), got {shapes}")
     if is_causal and attn_mask is not None:
         raise ValueError(f"{name}: expected attn_mask or is_causal, got both")
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else float(scale)
+    if is_causal and not dropout_p and _needs_no_mask(query, key, value, enable_gqa):
+        starts = filled(query.shape[:1], 0, _dtypes.int64, query.device)
+        return causal_attention(query, key, value, starts, scale=scale, window=0)
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     lead = broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
     rows, columns = query.shape[-2], key.shape[-2]
-    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else float(scale)
     mask = attends = None
     if is_causal:
         future = positions(rows, query.device).unsqueeze(1) < positions(columns, query.device)
