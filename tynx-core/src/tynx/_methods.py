@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, cast
 
 from tynx import _dtypes
-from tynx._engine.shortcuts import operator_shortcut
 from tynx._engine.tensor import Tensor
 from tynx._ops import (
     arithmetic,
@@ -37,7 +36,6 @@ from tynx._ops import (
 from tynx._ops.arithmetic import equality, reflected
 from tynx._ops.conversion import caster
 from tynx._ops.inplace import in_place
-from tynx._primitives import elementwise as primitives
 
 if TYPE_CHECKING:
     import builtins
@@ -162,13 +160,13 @@ class TensorMethods:
     # Arithmetic
 
     add = arithmetic.add
-    __add__ = operator_shortcut(primitives.add, arithmetic.add)
+    __add__ = arithmetic.plus
     sub = subtract = arithmetic.sub
-    __sub__ = operator_shortcut(primitives.sub, arithmetic.sub)
+    __sub__ = arithmetic.minus
     mul = multiply = arithmetic.mul
-    __mul__ = operator_shortcut(primitives.mul, arithmetic.mul)
+    __mul__ = arithmetic.mul
     div = divide = true_divide = arithmetic.div
-    __truediv__ = operator_shortcut(primitives.div, arithmetic.div)
+    __truediv__ = arithmetic.over
     floor_divide = __floordiv__ = arithmetic.floor_divide
     remainder = __mod__ = arithmetic.remainder
     pow = __pow__ = arithmetic.pow
@@ -439,7 +437,7 @@ class TensorMethods:
     @property
     def T(self) -> Tensor:
         """A view with the axes reversed."""
-        return shapes.permute(cast(Tensor, self), range(self.ndim)[::-1])
+        return shapes.reversed_axes(cast(Tensor, self))
 
     @property
     def mT(self) -> Tensor:

@@ -90,6 +90,15 @@ def noting_writes() -> Iterator[_Writes]:
 
 def assign(target: Tensor, value: Tensor) -> None:
     """Write `value`, of the same shape, dtype and device, to `target` and all its aliases."""
+    if (
+        current.trace is None
+        and target._view is value._view is None
+        and (target._node is value._node is None or not current.grad_enabled)
+        and not _notes.open
+    ):
+        target._cell.buffer = value._cell.buffer
+        target._cell.version += 1
+        return
     value, target = settled(value), settled(target)
     if current.trace is not None:
         current.trace.before_write(target)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from tynx._engine.aliasing import assign, copy_of
 from tynx._engine.state import current, no_grad, set_grad_enabled, using
 from tynx._engine.tape import Leaf, TapeNode
 from tynx._engine.tensor import Tensor
+
+_ORDER = attrgetter("order")
 
 
 def reachable(
@@ -24,7 +27,7 @@ def reachable(
                 if parent is not None and parent not in seen:
                     seen.add(parent)
                     pending.append(parent)
-    return sorted(seen, key=lambda node: node.order)
+    return sorted(seen, key=_ORDER)
 
 
 def propagate(

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from tynx._engine.plans import Plan, planned
 from tynx._engine.state import current, using
-from tynx._engine.tape import OperationNode
-from tynx._engine.tensor import Tensor, local, wrap
-from tynx._errors import OperandError
-from tynx.backend import Spec
+from tynx._engine.tape import recorded
+from tynx._engine.tensor import Tensor, wrap
 
 if TYPE_CHECKING:
     from tynx._devices import Device
@@ -19,6 +18,16 @@ if TYPE_CHECKING:
 NO_SETTINGS: Settings = {}
 
 
+class Watcher:
+    """Collects what `apply` runs. It takes autocast's place, which also turns shortcuts off."""
+
+    def __init__(self) -> None:
+        self.steps: list[tuple[Plan, Sequence[Tensor]]] = []
+
+    def __call__(self, primitive: Primitive, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        return operands
+
+
 def apply(
     primitive: Primitive,
     operands: Sequence[Tensor],
@@ -26,8 +35,8 @@ def apply(
     device: Device | None = None,
 ) -> Any:
     """Run a primitive, or record it if a trace is open. `device` is for one with no operands."""
-    if current.autocast is not None:
-        operands = current.autocast(primitive, operands)
+    if (autocast := current.autocast) is not None:
+        operands = autocast(primitive, operands)
     trace = current.trace
     if device is None:
         device = operands[0].device
@@ -48,18 +57,20 @@ def apply(
         buffers.append(operand._cell.buffer)
         if operand._node is not None:
             tracked = current.grad_enabled
-    try:
-        result = primitive.rule(*operands, **settings)
-    except OperandError as error:
-        raise type(error)(f"{primitive.name}: {error}") from None
+    if trace is None:
+        plan = planned(primitive, operands, settings, device)
+        if type(autocast) is Watcher and operands:
+            autocast.steps.append((plan, operands))
+    else:
+        plan = Plan(primitive, operands, settings, device)
 
     decomposition = primitive.decomposition
     if decomposition is not None and tracked and _beyond_gradient_rule(primitive, operands):
         return decomposition(*operands, **settings)
 
     if trace is not None:
-        output = trace.record(primitive, buffers, settings, result, device)
-    elif decomposition is None or _accepted(primitive, operands, settings, device):
+        output = trace.record(primitive, buffers, settings, plan.result, device)
+    elif decomposition is None or plan.is_accepted():
         output = device._run(primitive.name, buffers, settings)
     elif not tracked:
         return decomposition(*operands, **settings)
@@ -68,13 +79,22 @@ def apply(
         with using(grad_enabled=False):
             output = buffer_of(decomposition(*operands, **settings))
     if primitive.results > 1:
-        pairs = zip(output, result, strict=True)
+        pairs = zip(output, plan.result, strict=True)
         return [wrap(buffer, shape, dtype, device) for buffer, (shape, dtype) in pairs]
-    shape, dtype = result
-    if tracked and primitive.gradient is not None and dtype.is_floating_point:
-        node = OperationNode(primitive, settings, operands, buffers, output, shape, dtype)
-        return wrap(output, shape, dtype, device, node)
-    return wrap(output, shape, dtype, device)
+    node = None
+    if tracked and plan.records:
+        parents = [operand._node for operand in operands]
+        saved = [
+            buffer if keeps else None for buffer, keeps in zip(buffers, plan.keeps, strict=True)
+        ]
+        if primitive.keeps_other_factor and not primitive.keeps_inputs:
+            saved[0] = None if parents[1] is None else buffers[0]
+            saved[1] = None if parents[0] is None else buffers[1]
+        saved.append(output if primitive.keeps_output else None)
+        node = recorded(plan, settings, parents, saved)
+        if trace is not None:
+            trace.watch_node(node)
+    return wrap(output, plan.shape, plan.dtype, device, node)
 
 
 def apply_many(
@@ -91,13 +111,6 @@ def apply_many(
 def _beyond_gradient_rule(primitive: Primitive, operands: Sequence[Tensor]) -> bool:
     first = primitive.differentiable
     return first is not None and any(operand._node is not None for operand in operands[first:])
-
-
-def _accepted(
-    primitive: Primitive, operands: Sequence[Tensor], settings: Settings, device: Device
-) -> bool:
-    specs = [Spec(operand.shape, operand.dtype) for operand in operands]
-    return device._backend.accepts(primitive.name, specs, settings)
 
 
 def refresh(tensor: Tensor) -> None:
@@ -119,7 +132,8 @@ def refresh(tensor: Tensor) -> None:
 
 def settled(tensor: Tensor) -> Tensor:
     """The tensor as this thread must see it, with its buffer and its tape node up to date."""
-    tensor = local(tensor)
+    if (trace := current.trace) is not None:
+        tensor = trace.local(tensor)
     if tensor._view is not None:
         refresh(tensor)
     return tensor

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from tynx._engine.state import current
-from tynx._engine.tensor import Shape, Tensor, wrap
+from tynx._engine.tensor import Tensor, wrap
 
 if TYPE_CHECKING:
-    from tynx._dtypes import DType
-    from tynx._engine.primitive import Primitive
+    from tynx._devices import Device
+    from tynx._engine.plans import Plan
     from tynx.backend import Buffer, Settings
 
 _clock = itertools.count()
+_allocate: Any = object.__new__
 
 
 def tape_time() -> int:
@@ -51,8 +52,10 @@ class TapeNode:
 
     def release(self) -> None:
         """Drop what was saved. A node that saved nothing can run again, as in PyTorch."""
-        if self.saved and any(buffer is not None for buffer in self.saved):
-            self.saved = None
+        for buffer in self.saved or ():
+            if buffer is not None:
+                self.saved = None
+                return
 
     def saved_buffers(self) -> list[Buffer]:
         if type(self.saved) is Dropped:
@@ -93,57 +96,58 @@ class Leaf(TapeNode):
 
 
 class OperationNode(TapeNode):
-    """One application of a primitive."""
+    """One application of a primitive. It saves each operand and then the result, or None."""
 
-    __slots__ = ("device", "primitive", "settings", "specs")
+    __slots__ = ("plan", "settings")
 
-    def __init__(
-        self,
-        primitive: Primitive,
-        settings: Settings,
-        operands: Sequence[Tensor],
-        buffers: list[Buffer],
-        output: Buffer,
-        shape: Shape,
-        dtype: DType,
-    ) -> None:
-        parents = [operand._node for operand in operands]
-        if primitive.keeps_inputs:
-            saved = buffers.copy()
-        else:
-            saved = [
-                None if operand.dtype.is_floating_point else buffer
-                for operand, buffer in zip(operands, buffers, strict=True)
-            ]
-            if primitive.keeps_other_factor:
-                saved[0] = None if parents[1] is None else buffers[0]
-                saved[1] = None if parents[0] is None else buffers[1]
-        saved.append(output if primitive.keeps_output else None)
-        super().__init__(parents, saved)
-        self.primitive, self.settings, self.device = primitive, settings, operands[0].device
-        self.specs = [(operand.shape, operand.dtype) for operand in operands] + [(shape, dtype)]
+    plan: Plan
+    settings: Settings
 
     @property
     def name(self) -> str:  # type: ignore[override]
-        return self.primitive.name
+        return self.plan.name
+
+    @property
+    def device(self) -> Device:
+        return self.plan.device
 
     def is_like(self, other: TapeNode) -> bool:
-        return super().is_like(other) and getattr(other, "specs", None) == self.specs
+        alike = super().is_like(other) and type(other) is OperationNode
+        return alike and cast(OperationNode, other).plan.specs == self.plan.specs
 
     def backward(self, gradient: Tensor, needs: Sequence[bool]) -> Sequence[Tensor | None]:
-        nodes = (*self.parents, self)
-        *operands, output = [
-            wrap(buffer, shape, dtype, self.device, node)
-            for buffer, (shape, dtype), node in zip(
-                self.saved_buffers(), self.specs, nodes, strict=True
-            )
+        plan, saved = self.plan, self.saved_buffers()
+        device, rule = plan.device, plan.primitive.gradient
+        operands = [
+            wrap(buffer, shape, dtype, device, node)
+            for buffer, (shape, dtype), node in zip(saved, plan.specs, self.parents, strict=False)
         ]
-        assert self.primitive.gradient is not None
-        gradients = self.primitive.gradient(gradient, output, needs, *operands, **self.settings)
-        return [
-            g.sum_to_size(operand.shape) if need and g is not None else None
-            for g, operand, need in zip(gradients, operands, needs, strict=False)
-        ]
+        output = wrap(saved[-1], plan.shape, plan.dtype, device, self)
+        assert rule is not None
+        gradients = rule(gradient, output, needs, *operands, **self.settings)
+        is_eager = current.trace is None  # In a trace, to compare sizes would record a guard.
+        shares: list[Tensor | None] = []
+        for g, operand, need in zip(gradients, operands, needs, strict=False):
+            if g is None or not need:
+                shares.append(None)
+            else:
+                fits = is_eager and g.shape == operand.shape
+                shares.append(g if fits else g.sum_to_size(operand.shape))
+        return shares
+
+
+def recorded(
+    plan: Plan, settings: Settings, parents: Sequence[TapeNode | None], saved: list[Buffer]
+) -> OperationNode:
+    """A new node, made without `__init__`'s two calls. In a trace, the caller has it watched."""
+    node: OperationNode = _allocate(OperationNode)
+    node.order = next(_clock)
+    node.parents = parents
+    node.hooks = ()
+    node.saved = saved
+    node.plan = plan
+    node.settings = settings
+    return node
 
 
 class JointNode(TapeNode):

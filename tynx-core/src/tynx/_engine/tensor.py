@@ -99,7 +99,7 @@ def wrap(
     buffer: Buffer, shape: Shape, dtype: DType, device: Device, node: TapeNode | None = None
 ) -> Tensor:
     """A tensor with a cell of its own."""
-    cell = _allocate(Cell)
+    cell = Cell()
     cell.buffer = buffer
     cell.version = 0
     tensor: Tensor = _allocate(Tensor)

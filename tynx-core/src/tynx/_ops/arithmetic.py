@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from tynx import _dtypes
 from tynx._engine.dispatch import apply
 from tynx._engine.primitive import Primitive
-from tynx._engine.shortcuts import unary_shortcut
+from tynx._engine.shortcuts import pair_shortcut, unary_shortcut
 from tynx._engine.tensor import Tensor
 from tynx._engine.transfer import upload
 from tynx._errors import DTypeError
@@ -63,16 +62,32 @@ def _scaling(primitive: Primitive, a: Operand, b: Operand, floating: bool = Fals
     return binary(primitive, a, b, floating)
 
 
+@pair_shortcut
+def plus(input: Operand, other: Operand) -> Tensor:
+    return binary(primitives.add, input, other)
+
+
+@pair_shortcut
+def minus(input: Operand, other: Operand) -> Tensor:
+    return binary(primitives.sub, input, other)
+
+
+@pair_shortcut
+def over(input: Operand, other: Operand) -> Tensor:
+    return _scaling(primitives.div, input, other, floating=True)
+
+
 def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """`input + alpha * other`."""
-    return binary(primitives.add, input, other if alpha == 1 else other * alpha)
+    return plus(input, other if alpha == 1 else other * alpha)
 
 
 def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """`input - alpha * other`."""
-    return binary(primitives.sub, input, other if alpha == 1 else other * alpha)
+    return minus(input, other if alpha == 1 else other * alpha)
 
 
+@pair_shortcut
 def mul(input: Operand, other: Operand) -> Tensor:
     """`input * other`."""
     return _scaling(primitives.mul, input, other)
@@ -81,7 +96,7 @@ def mul(input: Operand, other: Operand) -> Tensor:
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     """`input / other`, or that rounded by "trunc" or "floor", which keep integers integers."""
     if rounding_mode is None:
-        return _scaling(primitives.div, input, other, floating=True)
+        return over(input, other)
     if rounding_mode == "floor":
         return floor_divide(input, other)
     if rounding_mode != "trunc":
@@ -120,6 +135,8 @@ def floor_divide(input: Operand, other: Operand) -> Tensor:
 
 def pow(input: Operand, exponent: Operand) -> Tensor:
     """`input ** exponent`."""
+    if type(exponent) is int and exponent == 2 and getattr(input, "dtype", None) is _dtypes.float32:
+        return mul(input, input)
     dtype = result_type(input, exponent)
     if isinstance(input, Tensor) and not isinstance(exponent, Tensor):
         base = as_type(input, dtype)
@@ -152,23 +169,25 @@ def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
     return keep_where((exponent >= 0) | (primitives.abs_(base) == 1), result)
 
 
-@partial(unary_shortcut, primitives.neg)
+@unary_shortcut
 def neg(input: Tensor) -> Tensor:
     """`-input`."""
     return primitives.neg(input)
 
 
-@partial(unary_shortcut, primitives.abs_)
+@unary_shortcut
 def abs(input: Tensor) -> Tensor:
     """The absolute values."""
     return primitives.abs_(input) if isinstance(input, Tensor) else input.abs()  # A spectrum.
 
 
+@pair_shortcut
 def maximum(input: Operand, other: Operand) -> Tensor:
     """The greater of each pair. NaN wins."""
     return binary(primitives.maximum, input, other)
 
 
+@pair_shortcut
 def minimum(input: Operand, other: Operand) -> Tensor:
     """The lesser of each pair. NaN wins."""
     return binary(primitives.minimum, input, other)
@@ -181,6 +200,7 @@ def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
     return primitives.where(condition, *promoted(input, other))
 
 
+@pair_shortcut
 def eq(input: Operand, other: Operand) -> Tensor:
     """`input == other`."""
     return binary(primitives.eq, input, other)
@@ -191,36 +211,43 @@ def ne(input: Operand, other: Operand) -> Tensor:
     return bitwise_not(eq(input, other))
 
 
+@pair_shortcut
 def lt(input: Operand, other: Operand) -> Tensor:
     """`input < other`."""
     return binary(primitives.lt, input, other)
 
 
+@pair_shortcut
 def le(input: Operand, other: Operand) -> Tensor:
     """`input <= other`."""
     return binary(primitives.le, input, other)
 
 
+@pair_shortcut
 def gt(input: Operand, other: Operand) -> Tensor:
     """`input > other`."""
     return binary(primitives.lt, other, input)
 
 
+@pair_shortcut
 def ge(input: Operand, other: Operand) -> Tensor:
     """`input >= other`."""
     return binary(primitives.le, other, input)
 
 
+@unary_shortcut
 def bitwise_not(input: Tensor) -> Tensor:
     """`~input`."""
     return primitives.bitwise_not(input)
 
 
+@pair_shortcut
 def bitwise_and(input: Operand, other: Operand) -> Tensor:
     """`input & other`."""
     return binary(primitives.bitwise_and, input, other)
 
 
+@pair_shortcut
 def bitwise_or(input: Operand, other: Operand) -> Tensor:
     """`input | other`."""
     return binary(primitives.bitwise_or, input, other)
@@ -247,7 +274,7 @@ def reflected(function: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Opera
     def method(self: Tensor, other: Operand) -> Tensor:
         return function(other, self)
 
-    return method
+    return pair_shortcut(method)
 
 
 def equality(function: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
@@ -257,4 +284,4 @@ def equality(function: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Any], 
         unrelated = not is_operand(other) and not hasattr(other, "__array__")
         return NotImplemented if unrelated else function(self, other)
 
-    return method
+    return pair_shortcut(method)

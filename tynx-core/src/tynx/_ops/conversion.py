@@ -68,7 +68,8 @@ def to(
     copy: bool = False,
 ) -> Tensor:
     """This tensor on a device, in a dtype, or like another tensor. Gradients flow back."""
-    if len(arguments) == 1 and arguments[0] is self.dtype and not (device or dtype or copy):
+    is_plain = len(arguments) == 1 and not (device or dtype or copy)
+    if is_plain and (arguments[0] is self.dtype or arguments[0] is self.device):
         return self
     place, kind = destination(arguments, device, dtype)
     place, kind = place or self.device, kind or self.dtype

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, overload
 
 from tynx import _dtypes
 from tynx._engine.primitive import Primitive
+from tynx._engine.shortcuts import shortcut
 from tynx._engine.tensor import Tensor
 from tynx._ops.arguments import Axes, as_axis, numpy_names
 from tynx._ops.arithmetic import maximum, minimum
@@ -60,24 +61,28 @@ def _position(primitive: Primitive, input: Tensor, dim: int | None, keepdim: boo
     return reshape(indices, shape=(1,) * input.ndim if whole else replaced(x.shape, axis, 1))
 
 
+@shortcut
 @numpy_names
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The position of the first greatest element, along an axis or in the flattened tensor."""
     return _position(reduction.argmax, input, dim, keepdim)
 
 
+@shortcut
 @numpy_names
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The position of the first least element, along an axis or in the flattened tensor."""
     return _position(reduction.argmin, input, dim, keepdim)
 
 
+@shortcut
 @numpy_names
 def amax(input: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
     """The greatest element over some axes, or all. Equal ones share the gradient."""
     return as_type(reduced(reduction.max_, ordered(input), dim, keepdim), input.dtype)
 
 
+@shortcut
 @numpy_names
 def amin(input: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
     """The least element over some axes, or all. Equal ones share the gradient."""

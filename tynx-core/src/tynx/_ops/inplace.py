@@ -10,6 +10,7 @@ from tynx._dtypes import bool_, category
 from tynx._engine.aliasing import assign
 from tynx._engine.state import is_grad_enabled
 from tynx._engine.tensor import Shape, Tensor
+from tynx._engine.tracing import is_tracing
 from tynx._errors import DTypeError, ShapeError
 from tynx._ops.promotion import Operand, as_type
 from tynx._primitives import movement
@@ -22,7 +23,10 @@ _Arguments = ParamSpec("_Arguments")
 
 def conformed(value: Tensor, shape: Shape, target: Tensor) -> Tensor:
     """`value` broadcast to `shape`, in `target`'s dtype and on its device."""
-    value = value.to(target.device, target.dtype)
+    if value.dtype is not target.dtype or value.device is not target.device:
+        value = value.to(target.device, target.dtype)
+    if not is_tracing() and value.shape == shape and value._node is None:
+        return value
     extra = max(len(value.shape) - len(shape), 0)
     if any(size != 1 for size in value.shape[:extra]) or not broadcasts_to(
         value.shape[extra:], shape
@@ -68,7 +72,7 @@ def in_place(
         result = function(self, *args, **kwargs)
         if result.shape != self.shape:
             raise ShapeError(f"{name}: expected a result of shape {self.shape}, got {result.shape}")
-        if category(result.dtype) > category(self.dtype):
+        if result.dtype is not self.dtype and category(result.dtype) > category(self.dtype):
             raise DTypeError(f"{name}: a {self.dtype} tensor cannot hold a {result.dtype} result")
         assign(self, as_type(result, self.dtype))
         return self

@@ -6,12 +6,14 @@ import math
 from collections.abc import Sequence
 
 from tynx._engine.dispatch import apply
+from tynx._engine.shortcuts import pair_shortcut
 from tynx._engine.tensor import Tensor
 from tynx._errors import ShapeError
 from tynx._primitives import matmul as products
 from tynx._primitives.movement import reshape
 
 
+@pair_shortcut
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     """The matrix product. Leading axes broadcast, and a 1-d operand is a row or a column."""
     if not isinstance(input, Tensor) or not isinstance(other, Tensor):

@@ -13,9 +13,10 @@ from collections.abc import Callable
 from tynx._engine.composites import composite
 from tynx._engine.dispatch import apply
 from tynx._engine.primitive import Primitive
-from tynx._engine.shortcuts import unary_shortcut
+from tynx._engine.shortcuts import shortcut, unary_shortcut
 from tynx._engine.tensor import Tensor
-from tynx._ops.arithmetic import binary, maximum, where
+from tynx._engine.tracing import is_tracing
+from tynx._ops.arithmetic import binary, maximum, minimum, where
 from tynx._ops.conversion import clone
 from tynx._ops.promotion import Number, Operand, as_floating, as_type, promoted
 from tynx._primitives import activation, elementwise
@@ -35,7 +36,7 @@ def _of_floats(primitive: Primitive, doc: str) -> _Unary:
 
     function.__name__ = function.__qualname__ = primitive.name
     function.__doc__ = doc
-    return function if primitive.decomposition else unary_shortcut(primitive, function)
+    return unary_shortcut(function)
 
 
 def composed(formula: _Unary) -> _Unary:
@@ -60,6 +61,7 @@ erf = _of_floats(elementwise.erf, "The error function.")
 sigmoid = _of_floats(activation.sigmoid, "`1 / (1 + exp(-input))`.")
 
 
+@unary_shortcut
 def relu(input: Tensor) -> Tensor:
     """`max(input, 0)`."""
     return activation.relu(input) if input.dtype.is_floating_point else maximum(input, 0)
@@ -266,6 +268,9 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
     """Each element, or the bound that it lies beyond. The gradient passes at the bounds too."""
     if min is None and max is None:
         raise ValueError("clamp: expected min, max or both")
+    if not is_tracing() and not any(getattr(x, "requires_grad", False) for x in (input, min, max)):
+        input = input if min is None else maximum(input, min)
+        return input if max is None else minimum(input, max)
     # `where`, because `maximum` would halve the gradient of an element that equals its bound.
     if min is not None:
         input = where(_or_nan(input < min, min), min, input)
@@ -341,6 +346,7 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 
     return input + tensor1 * value / tensor2
 
 
+@shortcut
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """`input` times the normal distribution function, exact or by its "tanh" approximation."""
     if approximate not in ("none", "tanh"):

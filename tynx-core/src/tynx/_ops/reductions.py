@@ -9,6 +9,7 @@ from tynx import _dtypes
 from tynx._dim import same, size_max
 from tynx._engine.composites import composite
 from tynx._engine.primitive import Primitive
+from tynx._engine.shortcuts import shortcut
 from tynx._engine.tensor import Tensor
 from tynx._errors import DTypeError, ShapeError
 from tynx._ops.arguments import Axes, Sizes, as_axes, as_axis, as_shape, numpy_names
@@ -33,6 +34,7 @@ def accumulator(x: Tensor, dtype: Any) -> Tensor:
     return x if x.dtype.is_floating_point else as_type(x, _dtypes.int64)
 
 
+@shortcut
 @numpy_names
 def sum(input: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The sum over some axes, or all. Integers and bools sum as int64."""
@@ -45,14 +47,17 @@ def mean(input: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: Any =
     x = accumulator(input, dtype)
     if not x.dtype.is_floating_point:
         raise DTypeError(f"mean: expected a floating-point tensor, got {input.dtype}")
-    total = reduced(reduction.sum_, widened(x), dim, keepdim)
+    total = sum(widened(x), dim, keepdim)
     return as_type(total / _count(x, dim, "mean"), x.dtype)
 
 
 def _count(x: Tensor, dim: Axes, operation: str) -> int:
+    if dim is None:
+        return math.prod(x.shape)
     return math.prod(x.shape[axis] for axis in as_axes(dim, len(x.shape), operation))
 
 
+@shortcut
 @numpy_names
 def prod(input: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The product over some axes, or all. Integers and bools multiply as int64."""
@@ -217,6 +222,7 @@ def logsumexp(input: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
     return as_type(total.log() + reshape(peak, shape=total.shape), given.dtype)
 
 
+@shortcut
 def sum_to_size(self: Tensor, *size: Sizes) -> Tensor:
     """Undo broadcasting from `size`, by summing."""
     shape = as_shape(size)
@@ -246,12 +252,14 @@ def _normalised(primitive: Primitive, x: Tensor, dim: int | None, dtype: Any) ->
     return primitive(x, axis=axis)
 
 
+@shortcut
 @numpy_names
 def softmax(input: Tensor, dim: int | None = None, dtype: Any = None) -> Tensor:
     """Exponentials that sum to 1 along `dim`."""
     return _normalised(activation.softmax, input, dim, dtype)
 
 
+@shortcut
 @numpy_names
 def log_softmax(input: Tensor, dim: int | None = None, dtype: Any = None) -> Tensor:
     """The logarithm of `softmax`, accurate where that underflows."""

@@ -8,6 +8,7 @@ from functools import reduce
 
 from tynx._dim import hint, same
 from tynx._engine import aliasing
+from tynx._engine.shortcuts import shortcut, unary_shortcut
 from tynx._engine.tensor import Shape, Tensor, local
 from tynx._errors import ShapeError
 from tynx._ops.arguments import Axes, Sizes, as_axes, as_axis, as_shape, as_size, numpy_names
@@ -31,12 +32,15 @@ def _resolved(sizes: Sequence[Sizes], old: Shape) -> Shape:
 
 def reshape(input: Tensor, *sizes: Sizes, shape: Sizes = ()) -> Tensor:
     """The same elements in another shape, where one size may be -1. A view if PyTorch's is."""
+    if input._view is None and sizes and not isinstance(sizes[0], str):
+        return view(input, *sizes)
     settings = {"shape": _resolved(sizes or (shape,), input.shape)}
     if input._view is None or reshapes_in_place(local(input), settings["shape"]):
         return aliasing.view(movement.reshape, input, settings)
     return movement.reshape(input, **settings)
 
 
+@shortcut
 def view(self: Tensor, *shape: Sizes) -> Tensor:
     """`reshape` that is always a view. Unlike PyTorch's, it takes any layout."""
     if shape and isinstance(shape[0], str):
@@ -58,6 +62,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return reshape(input, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
 
 
+@shortcut
 @numpy_names
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """Insert an axis of size 1."""
@@ -65,6 +70,7 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
     return view(input, (*input.shape[:axis], 1, *input.shape[axis:]))
 
 
+@shortcut
 @numpy_names
 def squeeze(input: Tensor, dim: Axes = None) -> Tensor:
     """Drop the axes of size 1, or those of them in `dim`."""
@@ -72,6 +78,7 @@ def squeeze(input: Tensor, dim: Axes = None) -> Tensor:
     return view(input, [n for axis, n in enumerate(input.shape) if axis not in axes or n != 1])
 
 
+@shortcut
 def permute(input: Tensor, *order: Sizes, dims: Sizes = ()) -> Tensor:
     """Reorder the axes."""
     rank = len(input.shape)
@@ -79,6 +86,7 @@ def permute(input: Tensor, *order: Sizes, dims: Sizes = ()) -> Tensor:
     return aliasing.view(movement.permute, input, {"axes": axes})
 
 
+@shortcut
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """Swap two axes."""
     first, second = (as_axis(dim, len(input.shape), "transpose") for dim in (dim0, dim1))
@@ -87,6 +95,12 @@ def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     return aliasing.view(movement.permute, input, {"axes": axes})
 
 
+@unary_shortcut
+def reversed_axes(input: Tensor) -> Tensor:
+    return permute(input, range(len(input.shape))[::-1])
+
+
+@unary_shortcut
 def t(input: Tensor) -> Tensor:
     """The transpose of a matrix."""
     if len(input.shape) > 2:
@@ -94,6 +108,7 @@ def t(input: Tensor) -> Tensor:
     return transpose(input, 0, -1)
 
 
+@shortcut
 def expand(self: Tensor, *size: Sizes) -> Tensor:
     """Broadcast to a shape, where -1 keeps a size."""
     sizes = as_shape(size)
@@ -104,6 +119,7 @@ def expand(self: Tensor, *size: Sizes) -> Tensor:
     return aliasing.view(movement.expand, self, {"shape": shape})
 
 
+@shortcut
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     """`length` elements from `start` along one axis."""
     rank = len(input.shape)
@@ -136,7 +152,8 @@ def _expect_tensors(operation: str, tensors: Sequence[Tensor]) -> None:
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join along an existing axis."""
     _expect_tensors("cat", tensors)
-    parts = promoted(*tensors)
+    is_alike = len({(part.dtype, part.device) for part in tensors}) == 1
+    parts = list(tensors) if is_alike else promoted(*tensors)
     # As in PyTorch, `tensor([])` joins anything.
     parts = [part for part in parts if not same(part.shape, (0,))] or parts
     return movement.concat(*parts, axis=as_axis(dim, len(parts[0].shape), "cat"))

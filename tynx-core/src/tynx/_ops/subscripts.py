@@ -12,6 +12,7 @@ import numpy as np
 from tynx import _dtypes
 from tynx._dim import same, size_max, size_min
 from tynx._engine import aliasing
+from tynx._engine.shortcuts import subscript_shortcut
 from tynx._engine.state import current
 from tynx._engine.tensor import Shape, Tensor
 from tynx._engine.transfer import download, upload
@@ -25,7 +26,7 @@ from tynx._primitives import movement
 from tynx._primitives.checks import broadcast_shapes, replaced
 from tynx._primitives.elementwise import where
 from tynx._primitives.indexing import scatter, spread, take
-from tynx._primitives.sources import positions
+from tynx._primitives.sources import positions, scalar
 
 
 def from_front(indices: Tensor, size: int) -> Tensor:
@@ -201,12 +202,15 @@ def _leading(x: Tensor, key: int | slice) -> Tensor | None:
     return aliasing.view(movement.reshape, view, {"shape": rest}) if type(key) is int else view
 
 
+@subscript_shortcut
 def getitem(self: Tensor, key: Any) -> Tensor:
     """Integers and slices give a view; lists, tensors and masks give a copy."""
     if (type(key) is int or type(key) is slice) and self.shape and current.trace is None:
         view = _leading(self, key)
         if view is not None:
             return view
+    if type(key) is Tensor and key.dtype is _dtypes.int64 and self.shape:
+        return take(self, from_front(key.to(self.device), self.shape[0]), axis=0)
     selection = _select(self, key)
     if not selection.tensors:
         return selection.view
@@ -216,9 +220,12 @@ def getitem(self: Tensor, key: Any) -> Tensor:
 
 def setitem(self: Tensor, key: Any, value: Any) -> None:
     """Write `value`, broadcast, to what `self[key]` selects."""
-    selection = _select(self, key)
+    is_basic = type(key) is int or type(key) is slice
+    selection = _Selection(getitem(self, key), {}) if is_basic else _select(self, key)
     view = selection.view
-    if not isinstance(value, Tensor):
+    if type(value) is float and view.dtype.is_floating_point:
+        value = scalar(value, view.dtype, view.device)
+    elif not isinstance(value, Tensor):
         value = tensor(value, view.dtype, view.device)
     if not selection.tensors:
         copy_(view, value)

@@ -60,13 +60,15 @@ def _remember(state: dict[str, Any], gradient: Tensor, limit: int) -> None:
 
 def _direction(state: dict[str, Any], gradient: Tensor) -> Tensor:
     """The two-loop recursion."""
+    history: list[tuple[Tensor, Tensor, Tensor]]
     history = list(zip(state["old_dirs"], state["old_stps"], state["ro"], strict=True))
     direction: Tensor = -gradient
     shares = []
     for change, move, inverse in reversed(history):
         shares.append(move @ direction * inverse)
         direction = direction - shares[-1] * change
-    direction = direction * state["H_diag"]
+    scale: Tensor | float = state["H_diag"]
+    direction = direction * scale
     for change, move, inverse in history:
         direction = direction + (shares.pop() - change @ direction * inverse) * move
     return direction
