@@ -10,6 +10,7 @@ from typing import Any
 from tynx.extend import files
 
 _GENAI = "genai_config.json"
+_ARCHITECTURES = (b'ForCausalLM"', b'LMHeadModel"')
 _USUAL_FILES = ("model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx")
 _CONTEXT_KEYS = ("context_length", "max_position_embeddings", "n_positions", "max_seq_len")
 _COMPANIONS = (
@@ -17,6 +18,24 @@ _COMPANIONS = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "merges.txt"),
 )
+
+
+def is_language_folder(path: str | os.PathLike[str]) -> bool:
+    """Whether this folder, or the folder of this file, says that it holds a language model."""
+    given = Path(path).absolute()
+    folder = _root(given)
+    if (folder / _GENAI).is_file():
+        return True
+    config = folder / "config.json"
+    if not config.is_file():
+        return False
+    return given.is_dir() or any(kind in config.read_bytes() for kind in _ARCHITECTURES)
+
+
+def _root(given: Path) -> Path:
+    folder = given if given.is_dir() else given.parent
+    is_inner = folder.name == "onnx" and not any((folder / name).exists() for name in _COMPANIONS)
+    return folder.parent if is_inner else folder
 
 
 class Folder:
@@ -28,17 +47,12 @@ class Folder:
             raise FileNotFoundError(
                 f"expected a language model's folder, but {os.fspath(path)!r} does not exist"
             )
-        self.path = given if given.is_dir() else given.parent
-        if not given.is_dir() and self.path.name == "onnx" and not self._has_config():
-            self.path = self.path.parent
+        self.path = _root(given)
         genai, config = self.settings(_GENAI).get("model", {}), self.settings("config.json")
         self._decoder: dict[str, Any] = genai.get("decoder", {})
         generation = self.settings("generation_config.json")
         self._configs = genai, generation, config.get("text_config"), config
         self.model_file = self._find_model() if given.is_dir() else given
-
-    def _has_config(self) -> bool:
-        return any((self.path / name).exists() for name in _COMPANIONS)
 
     def settings(self, name: str) -> dict[str, Any]:
         """The contents of one of its JSON files, or nothing if it has no such file."""
