@@ -1,0 +1,1 @@
+"""Making quantised files. `quantizing.py` puts the steps in order."""
