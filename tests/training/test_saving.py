@@ -109,7 +109,7 @@ def pytorch_archive():
         (b"", "empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (b"<!DOCTYPE html><html>", "HTML"),
-        (pytorch_archive(), "damaged PyTorch file"),
+        (pytorch_archive(), "truncated or damaged"),
         (saved(np.ones(9))[:-5], "truncated"),
         (saved(np.ones(9))[:40], "truncated"),
         (safetensors.numpy.save({"a": np.ones(9)})[:-5], "truncated"),

@@ -2,6 +2,7 @@
 
 import colorsys
 import gzip
+import pickle
 import struct
 
 import numpy as np
@@ -89,12 +90,12 @@ def test_erasing_takes_its_share_of_a_copy():
         (lambda: T.Normalize((0, 0), 1)(tynx.ones(3, 2, 2)), "each channel"),
         (lambda: T.Resize(4)(PIXELS), "PIL image"),
         (lambda: T.RandomCrop(13)(PICTURE), "pad_if_needed"),
-        (lambda: models.resnet18(weights="DEFAULT"), "load_state_dict"),
+        (lambda: models.resnet18(weights="best"), "IMAGENET1K_V1, DEFAULT"),
         (lambda: datasets.MNIST("absent", download=True), "train-images-idx3-ubyte.gz"),
     ],
 )
 def test_mistakes_are_named(call, message):
-    with pytest.raises((TypeError, ValueError, NotImplementedError, OSError), match=message):
+    with pytest.raises((TypeError, ValueError, OSError), match=message):
         call()
 
 
@@ -130,3 +131,30 @@ def test_a_resnet_has_its_published_size_and_takes_fake_data():
     assert sum(parameter.numel() for parameter in model.parameters()) == 11_689_512
     ((images, _),) = DataLoader(datasets.FakeData(2, (3, 32, 32), transform=T.ToTensor()), 2)
     assert model(images).shape == (2, 1000)
+
+
+def test_weights_come_from_pytorchs_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    with pytest.raises(
+        FileNotFoundError, match=r"save https.*vgg16-397923af\.pth as .*checkpoints"
+    ):
+        models.vgg16(pretrained=True)
+    (folder := tmp_path / "hub" / "checkpoints").mkdir(parents=True)
+    saved = models.resnet18()
+    tynx.save(saved.state_dict(), folder / "resnet18-f37072fd.pth")
+    assert tynx.equal(models.resnet18(weights="DEFAULT").fc.bias, saved.fc.bias)
+
+
+def test_cifar_as_python_2_pickled_it(tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=(1, 3, 32, 32), dtype=np.uint8)
+    dtype = b"cnumpy\ndtype\nU\x02u1K\x00K\x01\x87R(K\x03U\x01|NNN"
+    dtype += b"J\xff\xff\xff\xff" * 2 + b"K\x00tb"
+    array = b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R"
+    array += b"(K\x01K\x01M\x00\x0c\x86" + dtype + b"\x89T\x00\x0c\x00\x00" + pixels.tobytes()
+    batch = b"\x80\x02}(U\x04data" + array + b"tbU\x06labels]K\x01au."
+    assert (pickle.loads(batch, encoding="latin-1")["data"] == pixels.ravel()).all()
+    (folder := tmp_path / "cifar-10-batches-py").mkdir()
+    (folder / "test_batch").write_bytes(batch)
+    (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": ["plane", "car"]}, 2))
+    photos = datasets.CIFAR10(tmp_path, train=False, transform=T.PILToTensor())
+    assert (photos[0][0].tolist(), photos.classes[photos[0][1]]) == (pixels[0].tolist(), "car")

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from tynx._devices import Device
+from tynx._devices import Device, get_default_backend
 from tynx._errors import DTypeError
 from tynx._saving.container import CheckpointError
 from tynx._saving.pickles import Reader
@@ -78,9 +78,21 @@ def _from_pickles(data: bytes, device: Callable[[], Device], budget: int) -> Any
     return ObjectReader(storages.__getitem__, device, budget).read(stream)
 
 
+def _from_one_pickle(data: bytes, device: Callable[[], Device], budget: int) -> Any:
+    return ObjectReader({}.__getitem__, device, budget).read(io.BytesIO(data))
+
+
+def read_plain(data: bytes) -> Any:
+    """The arrays and plain values in an ordinary pickle."""
+    return _checked(_from_one_pickle, data, get_default_backend)
+
+
 def read(data: bytes, device: Callable[[], Device]) -> Any:
     """The tensors and plain values that `torch.save` stored."""
-    reader = _from_archive if data.startswith(b"PK") else _from_pickles
+    return _checked(_from_archive if data.startswith(b"PK") else _from_pickles, data, device)
+
+
+def _checked(reader: Callable[..., Any], data: bytes, device: Callable[[], Device]) -> Any:
     try:
         return reader(data, device, _GROWTH * len(data) + _ALLOWANCE)
     except (CheckpointError, DTypeError) as error:
@@ -99,4 +111,4 @@ def read(data: bytes, device: Callable[[], Device]) -> Any:
         zlib.error,
     ) as error:
         reason = f"{type(error).__name__}: {error}"[:300]
-        raise CheckpointError(f"it is a truncated or damaged PyTorch file ({reason})") from None
+        raise CheckpointError(f"it is truncated or damaged ({reason})") from None

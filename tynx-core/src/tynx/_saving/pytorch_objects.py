@@ -38,6 +38,7 @@ _MODULES = {
     "__builtin__": "builtins",
     "numpy._core.multiarray": "numpy",
     "numpy.core.multiarray": "numpy",
+    "torch.cuda": "torch",
     "torch.storage": "torch",
 }
 
@@ -66,6 +67,10 @@ def _array_type(code: str, *flags: Any) -> _ArrayType:
     return _ArrayType(np.dtype(code))
 
 
+def _parameter(data: Tensor, requires_grad: bool, *hooks_and_attributes: Any) -> Parameter:
+    return Parameter(data, bool(requires_grad))
+
+
 class ObjectReader(Reader):
     """`storage` gives the bytes of a key. All the tensors together may take `budget` bytes."""
 
@@ -88,7 +93,8 @@ class ObjectReader(Reader):
             "torch.device": lambda kind, index=None: (
                 kind + ("" if index is None else f":{index:d}")
             ),
-            "torch._utils._rebuild_parameter": lambda data, trains, hooks: Parameter(data, trains),
+            "torch._utils._rebuild_parameter": _parameter,
+            "torch._utils._rebuild_parameter_with_state": _parameter,
             "torch._utils._rebuild_tensor": self._tensor,
             "torch._utils._rebuild_tensor_v2": self._tensor,
             "torch._utils._rebuild_tensor_v3": self._tensor_of_dtype,
@@ -129,6 +135,7 @@ class ObjectReader(Reader):
             _, shape, kind, is_fortran, data = state
             if not isinstance(kind, _ArrayType):
                 raise ValueError("expected an array's dtype")
+            data = data.encode("latin-1") if isinstance(data, str) else data  # Python 2's bytes.
             values = np.frombuffer(self._sized(data), kind.dtype)
             values = values.reshape(shape, order="F" if is_fortran else "C")
             checked: Any = 1, values.shape, values.dtype, False, values.tobytes()

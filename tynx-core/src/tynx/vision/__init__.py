@@ -1,4 +1,4 @@
-"""Image transforms, datasets and ResNets, with torchvision's names. Image files need Pillow."""
+"""Image transforms, datasets and models, with torchvision's names. Image files need Pillow."""
 
 from tynx.vision import datasets, models, transforms, utils
 

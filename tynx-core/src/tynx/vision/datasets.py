@@ -10,10 +10,11 @@ import numpy as np
 
 import tynx
 from tynx._files import PathLike
+from tynx._saving.pytorch_files import read_plain
 from tynx.utils import data
 from tynx.vision.transforms._pixels import Image, to_pil_image
 
-__all__ = ["MNIST", "FakeData", "FashionMNIST", "ImageFolder"]
+__all__ = ["CIFAR10", "MNIST", "FakeData", "FashionMNIST", "ImageFolder"]
 
 _Transform = Callable[[Any], Any] | None
 
@@ -28,7 +29,7 @@ class ImageFolder(data.ImageFolder):
         self.imgs = self.samples
 
     def _decoded(self, path: str) -> Image:
-        return to_pil_image((super()._decoded(path) * 255).round().byte())
+        return self._picture(path)
 
 
 class _Pictures(data.Dataset[tuple[Any, Any]]):
@@ -46,6 +47,7 @@ class _Pictures(data.Dataset[tuple[Any, Any]]):
 class MNIST(_Pictures):
     """The digits in `root/MNIST/raw`, gzipped or not. They must be there, even with `download`."""
 
+    _SOURCE = "https://ossci-datasets.s3.amazonaws.com/mnist"
     classes: Sequence[str] = tuple(
         f"{digit} - {word}"
         for digit, word in enumerate(
@@ -75,7 +77,7 @@ class MNIST(_Pictures):
             if path.is_file():
                 return path
         raise FileNotFoundError(
-            f"expected {name} or {name}.gz in {folder}; tynx downloads nothing, so put it there"
+            f"tynx downloads nothing: save {self._SOURCE}/{name}.gz in {folder}"
         )
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
@@ -88,6 +90,7 @@ class MNIST(_Pictures):
 class FashionMNIST(MNIST):
     """The clothes in `root/FashionMNIST/raw`, in MNIST's format."""
 
+    _SOURCE = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
     classes = (
         "T-shirt/top",
         "Trouser",
@@ -100,6 +103,45 @@ class FashionMNIST(MNIST):
         "Bag",
         "Ankle boot",
     )
+
+
+class CIFAR10(_Pictures):
+    """The photos in `root/cifar-10-batches-py`. Its pickles are read as data, and never run."""
+
+    def __init__(
+        self,
+        root: PathLike,
+        train: bool = True,
+        transform: _Transform = None,
+        target_transform: _Transform = None,
+        download: bool = False,
+    ) -> None:
+        self.root, self.train = Path(root).expanduser(), train
+        self.transform, self.target_transform = transform, target_transform
+        names = [f"data_batch_{number}" for number in range(1, 6)] if train else ["test_batch"]
+        batches = list(map(self._read, names))
+        pixels = np.concatenate([batch["data"] for batch in batches])
+        self.data = pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+        self.targets = [label for batch in batches for label in batch["labels"]]
+        self.classes = self._read("batches.meta")["label_names"]
+
+    def _read(self, name: str) -> Any:
+        path = self.root / "cifar-10-batches-py" / name
+        if not path.is_file():
+            raise FileNotFoundError(
+                f"expected {path}; tynx downloads nothing, so unpack "
+                f"https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz in {self.root}"
+            )
+        try:
+            return read_plain(path.read_bytes())
+        except tynx.CheckpointError as error:
+            raise ValueError(f"cannot read {path}: {error}") from None
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        return self._sample(self.data[index], self.targets[index])
+
+    def __len__(self) -> int:
+        return len(self.data)
 
 
 class FakeData(_Pictures):

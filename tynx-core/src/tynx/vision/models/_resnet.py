@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tynx import Tensor, nn
-
-__all__ = ["ResNet", "resnet18", "resnet34", "resnet50"]
+from tynx.vision.models._weights import Weights, built
 
 
 def _convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Conv2d:
@@ -66,25 +66,35 @@ class ResNet(nn.Module):
         return self.fc(self.avgpool(x).flatten(1))
 
 
-def _untrained(depths: Sequence[int], bottleneck: bool, options: dict[str, Any]) -> ResNet:
-    if any([options.pop("weights", None), options.pop("pretrained", False)]):
-        raise NotImplementedError(
-            "tynx downloads nothing: build the model without weights, and then call "
-            "model.load_state_dict(tynx.load(path)) with torchvision's .pth file"
-        )
-    return ResNet(depths, bottleneck, **options)
+class ResNet18_Weights(Weights):
+    """ResNet-18, trained on ImageNet."""
+
+    IMAGENET1K_V1 = DEFAULT = "resnet18-f37072fd.pth"
+
+
+class ResNet34_Weights(Weights):
+    """ResNet-34, trained on ImageNet."""
+
+    IMAGENET1K_V1 = DEFAULT = "resnet34-b627a593.pth"
+
+
+class ResNet50_Weights(Weights):
+    """ResNet-50, trained on ImageNet."""
+
+    IMAGENET1K_V1 = "resnet50-0676ba61.pth"
+    IMAGENET1K_V2 = DEFAULT = "resnet50-11ad3fa6.pth"
 
 
 def resnet18(**options: Any) -> ResNet:
-    """An untrained ResNet-18. Takes `num_classes`."""
-    return _untrained((2, 2, 2, 2), False, options)
+    """ResNet-18. Takes `weights` and `num_classes`."""
+    return built(partial(ResNet, (2, 2, 2, 2), False), ResNet18_Weights, options)
 
 
 def resnet34(**options: Any) -> ResNet:
-    """An untrained ResNet-34. Takes `num_classes`."""
-    return _untrained((3, 4, 6, 3), False, options)
+    """ResNet-34. Takes `weights` and `num_classes`."""
+    return built(partial(ResNet, (3, 4, 6, 3), False), ResNet34_Weights, options)
 
 
 def resnet50(**options: Any) -> ResNet:
-    """An untrained ResNet-50. Takes `num_classes`."""
-    return _untrained((3, 4, 6, 3), True, options)
+    """ResNet-50. Takes `weights` and `num_classes`."""
+    return built(partial(ResNet, (3, 4, 6, 3), True), ResNet50_Weights, options)
