@@ -11,6 +11,7 @@ use crate::kernels::elementwise::{self, Function, Link, integers};
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::rows::{self, Softmax};
 use crate::kernels::{adam, attention, conv, matmul, movement, pool, random, reduce};
+use crate::kernels::{ranking, scan};
 use crate::memory::{self, out_of_memory};
 use crate::plan::{Fused, plan};
 use crate::tensor::{Tensor, dense_strides};
@@ -170,6 +171,10 @@ impl Cpu {
             Op::Pad { before, value, .. } => movement::pad(&inputs[0], before, *value, spec),
             Op::Gather { axis } => with!(|x, indices| movement::gather(&x, indices, *axis, spec)),
             Op::Take { axis } => with!(|x, indices| movement::take(&x, indices, *axis, spec)),
+            Op::Cumsum { axis } if scan::takes(dtype) => with!(|x| scan::cumsum(x, *axis, spec)),
+            Op::Argsort { axis, descending } if ranking::fits(&inputs[0].spec, *axis) => {
+                with!(|x| ranking::first_positions(x, *axis, *descending, spec))
+            }
             Op::MatmulInteger => matmul::matmul_integer(first(inputs), spec),
             Op::RandomUniform { .. } => with!(|state| random::random_uniform(state, spec)),
             _ if dtype.is_half() && !matches!(op, Op::Cast { .. }) => {

@@ -18,6 +18,8 @@ const SLACK_BYTES: usize = 1 << 20;
 /// The first word of [`Key::form`].
 pub enum Form {
     Panels,
+    /// No repacking: a mark that the tensor's indices are in range.
+    Checked,
     Pairs,
     Filters,
     Depthwise,

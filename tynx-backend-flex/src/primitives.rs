@@ -31,7 +31,14 @@ fn boxed<P: Primitive>(settings: &dyn Settings) -> Result<Box<dyn Primitive>> {
     Ok(Box::new(P::parse(settings)?))
 }
 
-const PRIMITIVES: &[(&str, Parse)] = &[];
+const PRIMITIVES: &[(&str, Parse)] = &[
+    ("forest", boxed::<crate::kernels::forest::Forest>),
+    ("recurrent", boxed::<crate::kernels::recurrent::Forward<false>>),
+    ("recurrent_backward", boxed::<crate::kernels::recurrent::Backward>),
+    ("recurrent_forward", boxed::<crate::kernels::recurrent::Forward<true>>),
+    ("suppress_boxes", boxed::<crate::kernels::ranking::SuppressBoxes>),
+    ("top_k", boxed::<crate::kernels::ranking::TopK>),
+];
 
 #[derive(Debug)]
 struct Named(&'static str, Box<dyn Primitive>);

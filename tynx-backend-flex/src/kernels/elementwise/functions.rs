@@ -2,6 +2,7 @@
 
 use tynx_burn::{Binary, Compare, DType, Gelu, Op, Unary};
 
+use super::series;
 use crate::simd::{Simd, math, vectorized};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,11 +55,26 @@ impl Function {
     /// The cost of one element, in additions.
     pub fn cost(self) -> usize {
         match self {
-            Self::Unary(Unary::Log | Unary::Log1p | Unary::Sin | Unary::Cos) => 32,
-            Self::Binary(Binary::Pow | Binary::Atan2 | Binary::Rem) => 32,
+            Self::Unary(Unary::Log1p) | Self::Binary(Binary::Atan2 | Binary::Rem) => 32,
+            Self::Unary(Unary::Log | Unary::Sin | Unary::Cos) | Self::Binary(Binary::Pow) => 8,
             Self::Unary(Unary::Exp | Unary::Tanh | Unary::Erf | Unary::Sigmoid) => 4,
             Self::Gelu(_) | Self::GeluBackward(_) => 4,
             _ => 1,
+        }
+    }
+}
+
+/// Copies `count` elements. When that is `usual`, a constant, it takes no call.
+///
+/// # Safety
+/// As for `copy_nonoverlapping`.
+#[inline(always)]
+unsafe fn copy_run(from: *const f32, to: *mut f32, count: usize, usual: usize) {
+    // SAFETY: either branch copies `count` elements.
+    unsafe {
+        match count == usual {
+            true => from.copy_to_nonoverlapping(to, usual),
+            false => from.copy_to_nonoverlapping(to, count),
         }
     }
 }
@@ -110,6 +126,33 @@ unsafe fn apply_with<V: Simd>(
             }
         }};
     }
+    // `$fast` for whole runs, and then `$slow` for any elements that lie outside its `$domain`.
+    macro_rules! series {
+        (|$($x:ident),+| $domain:expr, $fast:expr, $slow:expr) => {{
+            const RUN: usize = 32;
+            let [$($x),+, ..] = operands;
+            for start in (0..len).step_by(RUN) {
+                let (count, mut results, mut inside) = (RUN.min(len - start), [0.0f32; RUN], true);
+                $(let $x = {
+                    let mut run = [1.0f32; RUN];
+                    // SAFETY: these elements lie below `len`, and the run has room for them.
+                    unsafe { copy_run($x.add(start), run.as_mut_ptr(), count, RUN) };
+                    run
+                };)+
+                for i in 0..RUN {
+                    $(let $x = $x[i];)+
+                    results[i] = $fast;
+                    inside &= $domain;
+                }
+                for i in 0..if inside { 0 } else { count } {
+                    $(let $x = $x[i];)+
+                    results[i] = if $domain { results[i] } else { $slow };
+                }
+                // SAFETY: as above.
+                unsafe { copy_run(results.as_ptr(), out.add(start), count, RUN) };
+            }
+        }};
+    }
     let (zero, one) = (V::zero(), V::splat(1.0));
     match function {
         Function::Identity => vectors!(|x| x),
@@ -118,11 +161,11 @@ unsafe fn apply_with<V: Simd>(
             Unary::Neg => vectors!(|x| x * V::splat(-1.0)),
             Unary::Abs => vectors!(|x| x.abs()),
             Unary::Exp => vectors!(|x| math::exp(x)),
-            Unary::Log => scalars!(|x| x.ln()),
+            Unary::Log => series!(|x| series::is_positive(x), series::logarithm(x) as f32, x.ln()),
             Unary::Log1p => scalars!(|x| x.ln_1p()),
             Unary::Sqrt => vectors!(|x| x.sqrt()),
-            Unary::Sin => scalars!(|x| x.sin()),
-            Unary::Cos => scalars!(|x| x.cos()),
+            Unary::Sin => series!(|x| series::is_angle(x), series::sine(x, 0.0), x.sin()),
+            Unary::Cos => series!(|x| series::is_angle(x), series::sine(x, 0.5), x.cos()),
             Unary::Tanh => vectors!(|x| math::tanh(x)),
             Unary::Erf => vectors!(|x| math::erf(x)),
             Unary::Floor => vectors!(|x| x.floor()),
@@ -152,13 +195,15 @@ unsafe fn apply_with<V: Simd>(
                 } else if all(3.0) {
                     vectors!(|x| x * x * x)
                 } else {
-                    scalars!(|a, b| if b == 2.0 {
-                        a * a
-                    } else if b == 3.0 {
-                        a * a * a
-                    } else {
-                        a.powf(b)
-                    })
+                    series!(
+                        |a, b| series::is_positive(a) & b.is_finite() & (b != 2.0) & (b != 3.0),
+                        series::power(a, b),
+                        match b {
+                            2.0 => a * a,
+                            3.0 => a * a * a,
+                            _ => a.powf(b),
+                        }
+                    )
                 }
             }
             Binary::ShiftLeft | Binary::ShiftRight => unreachable!("a chain holds no integers"),

@@ -3,6 +3,7 @@
 mod functions;
 mod half;
 pub mod integers;
+mod series;
 
 use std::mem::MaybeUninit;
 use std::ops::Range;

@@ -22,6 +22,7 @@ from tynx._primitives import (
     random,
     recurrent,
     reduction,
+    selection,
     sources,
 )
 
@@ -44,5 +45,6 @@ __all__ = [
     "random",
     "recurrent",
     "reduction",
+    "selection",
     "sources",
 ]

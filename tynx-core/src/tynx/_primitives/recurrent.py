@@ -1,16 +1,27 @@
-"""One direction of a recurrent layer, over a whole sequence."""
+"""One direction of a recurrent layer, over a whole sequence.
+
+`recurrent` is the layer. Where its gradient is wanted it runs as `recurrent_forward`, which also
+gives what `recurrent_backward` reads.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 from tynx import _dtypes
+from tynx._engine.backward import propagate
+from tynx._engine.dispatch import buffer_of, settled
 from tynx._engine.primitive import Operand, Primitive, Result
-from tynx._engine.tensor import Tensor
+from tynx._engine.state import current, using
+from tynx._engine.tape import JointNode
+from tynx._engine.tensor import Tensor, wrap
 from tynx._errors import OperandError, ShapeError
 from tynx._primitives.activation import relu, sigmoid
 from tynx._primitives.checks import FLOAT, common_dtype, expect_dtype, expect_shape
 from tynx._primitives.elementwise import keep_where, tanh, where
 from tynx._primitives.matmul import matmul, transposed
-from tynx._primitives.movement import concat, reshape
+from tynx._primitives.movement import concat, reshape, slice_axis
 from tynx._primitives.sources import zeros_as
 from tynx._primitives.splitting import pieces
 
@@ -51,58 +62,226 @@ def _rule(
     return [((steps, batch, size), dtype), ((batch, size), dtype), ((batch, size), dtype)]
 
 
+def _forward_rule(*operands: Operand, cell: str, reverse: bool) -> list[Result]:
+    y, h, c = _rule(*operands, cell=cell, reverse=reverse)
+    return [y, h, c, ((*y[0][:2], GATES[cell] * y[0][2]), y[1]), y, y]
+
+
+def _backward_rule(gy: Operand, *operands: Operand, cell: str, reverse: bool) -> list[Result]:
+    if cell not in GATES or len(gy.shape) != 3:
+        raise ShapeError(f"expected a known cell and a 3-d gradient, got {cell!r} and {gy.shape}")
+    steps, batch, size = gy.shape
+    state, gates = (batch, size), (steps, batch, GATES[cell] * size)
+    shapes = state, state, gates, gy.shape, gy.shape, (gates[2], size), (batch,)
+    for operand, shape in zip(operands, shapes, strict=False):
+        expect_shape("an operand", operand, shape)
+    dtype = common_dtype(FLOAT, gy, *operands[:6])
+    return [(gates, dtype), (gates, dtype), (state, dtype), (state, dtype)]
+
+
 def _step(
     cell: str, fed: Tensor, h: Tensor, c: Tensor, weights: list[Tensor], bias: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The next states. `fed` is the input's share of the gates, and `weights` are transposed."""
+) -> tuple[Tensor, Tensor, list[Tensor], Tensor]:
+    """The next states, the activated gates and the `extra` value that the gradient needs.
+
+    `fed` is the input's share of the gates, and `weights` are transposed.
+    """
     size = h.shape[1]
     recalled = matmul(h, weights[0])
     if cell == "lstm":
         admit, keep, candidate, emit = pieces(fed + recalled, 1, [size] * 4)
-        c = sigmoid(keep) * c + sigmoid(admit) * tanh(candidate)
-        return sigmoid(emit) * tanh(c), c
+        admit, keep, candidate, emit = sigmoid(admit), sigmoid(keep), tanh(candidate), sigmoid(emit)
+        new_c = keep * c + admit * candidate
+        return emit * tanh(new_c), new_c, [admit, keep, candidate, emit], c
     if GATES[cell] == 1:
-        return (tanh if cell == "rnn_tanh" else relu)(fed + recalled), c
+        h = (tanh if cell == "rnn_tanh" else relu)(fed + recalled)
+        return h, c, [h], zeros_as(h)
     fed_gates, fed_candidate = pieces(fed, 1, [2 * size, size])
     if cell == "gru":
-        recalled, recalled_candidate = pieces(recalled + bias, 1, [2 * size, size])
+        recalled, extra = pieces(recalled + bias, 1, [2 * size, size])
     reset, keep = pieces(sigmoid(fed_gates + recalled), 1, [size] * 2)
-    memory = reset * recalled_candidate if cell == "gru" else matmul(reset * h, weights[1])
-    candidate = tanh(fed_candidate + memory)
-    return candidate + keep * (h - candidate), c
+    if cell != "gru":
+        extra = reset * h
+    candidate = tanh(
+        fed_candidate + (reset * extra if cell == "gru" else matmul(extra, weights[1]))
+    )
+    return candidate + keep * (h - candidate), c, [reset, keep, candidate], extra
 
 
-def _recurrent(
-    x: Tensor,
-    input_weight: Tensor,
-    hidden_weight: Tensor,
-    input_bias: Tensor,
-    hidden_bias: Tensor,
-    h: Tensor,
-    c: Tensor,
-    *lengths: Tensor,
-    cell: str,
-    reverse: bool,
-) -> list[Tensor]:
+def _rows(x: Tensor) -> Tensor:
+    return reshape(x, shape=(x.shape[0] * x.shape[1], x.shape[2]))
+
+
+def _by_step(x: Tensor) -> list[Tensor]:
+    return pieces(_rows(x), 0, [x.shape[1]] * int(x.shape[0]))
+
+
+def _sequence(parts: list[Tensor], like: Tensor, width: int) -> Tensor:
+    joined = concat(*parts, axis=0) if parts else zeros_as(like, (0,))
+    return reshape(joined, shape=(len(parts), like.shape[1], width))
+
+
+def _live(lengths: Tensor, step: int) -> Tensor:
+    return reshape(lengths, shape=(lengths.shape[0], 1)) > step
+
+
+def _unrolled(*operands: Tensor, cell: str, reverse: bool, keeps: bool = True) -> list[Tensor]:
+    x, input_weight, hidden_weight, input_bias, hidden_bias, h, c, *lengths = operands
     steps, (batch, size) = int(x.shape[0]), h.shape
     weights = [transposed(hidden_weight)]
     if cell == "gru_reset_first":
         weights = pieces(weights[0], 1, [2 * size, size])
     # One product feeds every step. A GRU's reset gate scales its hidden bias, so that stays apart.
-    rows = reshape(x, shape=(steps * batch, x.shape[2]))
     bias = input_bias if cell == "gru" else input_bias + hidden_bias
-    fed = pieces(matmul(rows, transposed(input_weight)) + bias, 0, [batch] * steps)
-    outputs = {}
+    fed = pieces(matmul(_rows(x), transposed(input_weight)) + bias, 0, [batch] * steps)
+    made = {}
     for step in reversed(range(steps)) if reverse else range(steps):
-        new_h, new_c = _step(cell, fed[step], h, c, weights, hidden_bias)
+        y, new_c, gates, extra = _step(cell, fed[step], h, c, weights, hidden_bias)
+        kept = (concat(*gates, axis=1), h, extra) if keeps else ()
         if lengths:
-            live = reshape(lengths[0], shape=(batch, 1)) > step
-            outputs[step], h = keep_where(live, new_h), where(live, new_h, h)
+            live = _live(lengths[0], step)
+            y, h = keep_where(live, y), where(live, y, h)
             c = where(live, new_c, c) if cell == "lstm" else c
         else:
-            outputs[step], h, c = new_h, new_h, new_c
-    y = concat(*(outputs[step] for step in range(steps)), axis=0) if steps else zeros_as(x, (0,))
-    return [reshape(y, shape=(steps, batch, size)), h.clone(), c.clone()]
+            h, c = y, new_c
+        made[step] = (y, *kept)
+    y, *saved = (
+        _sequence([made[step][index] for step in range(steps)], x, width)
+        for index, width in enumerate((size, GATES[cell] * size, size, size) if keeps else (size,))
+    )
+    return [y, h.clone(), c.clone(), *saved]
+
+
+def _step_back(
+    cell: str, g: Tensor, gc: Tensor, gates: Tensor, before: Tensor, extra: Tensor, weight: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of the input's and the state's shares of the gates, and of the old states."""
+    size = g.shape[1]
+    if GATES[cell] == 1:
+        fed = g * (1 - gates * gates) if cell == "rnn_tanh" else keep_where(gates > 0, g)
+        return fed, fed, matmul(fed, weight), gc
+    if cell == "lstm":
+        admit, keep, candidate, emit = pieces(gates, 1, [size] * 4)
+        shown = tanh(keep * extra + admit * candidate)
+        gc = gc + g * emit * (1 - shown * shown)
+        fed = concat(
+            gc * candidate * admit * (1 - admit),
+            gc * extra * keep * (1 - keep),
+            gc * admit * (1 - candidate * candidate),
+            g * shown * emit * (1 - emit),
+            axis=1,
+        )
+        return fed, fed, matmul(fed, weight), gc * keep
+    reset, keep, candidate = pieces(gates, 1, [size] * 3)
+    of_candidate = g * (1 - keep) * (1 - candidate * candidate)
+    of_keep, slope = g * (before - candidate) * keep * (1 - keep), reset * (1 - reset)
+    if cell == "gru":
+        of_reset = of_candidate * extra * slope
+        recalled = concat(of_reset, of_keep, of_candidate * reset, axis=1)
+        fed = concat(of_reset, of_keep, of_candidate, axis=1)
+        return fed, recalled, g * keep + matmul(recalled, weight), gc
+    early, late = pieces(weight, 0, [2 * size, size])
+    of_scaled = matmul(of_candidate, late)
+    of_gates = concat(of_scaled * before * slope, of_keep, axis=1)
+    fed = concat(of_gates, of_candidate, axis=1)
+    return fed, fed, g * keep + of_scaled * reset + matmul(of_gates, early), gc
+
+
+def _unrolled_back(*operands: Tensor, cell: str, reverse: bool) -> list[Tensor]:
+    gy, gh, gc, gates, before, extra, weight, *lengths = operands
+    steps = list(zip(*map(_by_step, (gy, gates, before, extra)), strict=True))
+    made = {}
+    for step in range(len(steps)) if reverse else reversed(range(len(steps))):
+        g, step_gates, step_before, step_extra = steps[step]
+        *shares, new_h, new_c = _step_back(
+            cell, gh + g, gc, step_gates, step_before, step_extra, weight
+        )
+        if lengths:
+            live = _live(lengths[0], step)
+            shares = [keep_where(live, share) for share in shares]
+            new_h, new_c = where(live, new_h, gh), where(live, new_c, gc)
+        made[step], gh, gc = shares, new_h, new_c
+    fed, recalled = (
+        _sequence([made[step][index] for step in range(len(steps))], gy, gates.shape[2])
+        for index in range(2)
+    )
+    return [fed, recalled, gh.clone(), gc.clone()]
+
+
+class _RecurrentNode(JointNode):
+    __slots__ = ("settings", "specs")
+
+    name = "recurrent"
+
+    def __init__(self, operands: list[Tensor], kept: Sequence[Tensor], **settings: Any) -> None:
+        saved = [*operands, *kept]
+        super().__init__([x._node for x in operands], list(map(buffer_of, saved)))
+        self.settings, self.specs = settings, [(x.shape, x.dtype, x.device) for x in saved]
+
+    def backward(self, gradient: dict[int, Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
+        saved = zip(
+            self.saved_buffers(), self.specs, (*self.parents, None, None, None), strict=True
+        )
+        *operands, gates, before, extra = [wrap(x, *spec, node) for x, spec, node in saved]
+        if current.grad_enabled:
+            return self._differentiable(operands, gradient)
+        x, input_weight, hidden_weight, _, _, h, c, *lengths = operands
+        seeds = [
+            gradient[i] if i in gradient else zeros_as(y) for i, y in enumerate((before, h, c))
+        ]
+        fed, recalled, gh, gc = recurrent_backward.many(
+            *seeds, gates, before, extra, hidden_weight, *lengths, **self.settings
+        )
+        fed = _rows(fed)
+        recalled = _rows(recalled) if self.settings["cell"] == "gru" else fed
+        shares: list[Tensor | None] = [None, None, None, None, None, gh, gc]
+        if needs[0]:
+            shares[0] = reshape(matmul(fed, input_weight), shape=x.shape)
+        if needs[1]:
+            shares[1] = matmul(transposed(fed), _rows(x))
+        if needs[2]:
+            shares[2] = self._of_hidden_weight(transposed(recalled), _rows(before), _rows(extra))
+        if needs[3] or needs[4]:
+            shares[3] = of_bias = fed.sum(0)
+            shares[4] = of_bias.clone() if recalled is fed else recalled.sum(0)
+        return shares
+
+    def _of_hidden_weight(self, recalled: Tensor, before: Tensor, extra: Tensor) -> Tensor:
+        if self.settings["cell"] != "gru_reset_first":
+            return matmul(recalled, before)
+        size = before.shape[1]
+        early, late = slice_axis(recalled, 0, 0, 2 * size), slice_axis(recalled, 0, 2 * size, size)
+        return concat(matmul(early, before), matmul(late, extra), axis=0)
+
+    def _differentiable(
+        self, operands: list[Tensor], gradient: dict[int, Tensor]
+    ) -> list[Tensor | None]:
+        """For a second derivative: run the steps again on the tape, and walk that."""
+        fresh = [x if x._node is None else x * 1 for x in operands]
+        results = _unrolled(*fresh, **self.settings, keeps=False)
+        seeds = [(node, g) for i, g in gradient.items() if (node := results[i]._node) is not None]
+        targets = [x._node for x in fresh if x._node is not None]
+        arrived = propagate(seeds, targets, retain_graph=True, create_graph=True, boundary=True)
+        return [None if x._node is None else arrived.get(x._node) for x in fresh]
+
+
+def _recurrent(*given: Tensor, cell: str, reverse: bool) -> list[Tensor]:
+    operands = list(map(settled, given))
+    if not current.grad_enabled or all(x._node is None for x in operands):
+        return _unrolled(*operands, cell=cell, reverse=reverse, keeps=False)
+    with using(grad_enabled=False):
+        results = list(recurrent_forward.many(*operands, cell=cell, reverse=reverse))
+    joint = _RecurrentNode(operands, results[3:], cell=cell, reverse=reverse)
+    return [
+        wrap(buffer_of(y), y.shape, y.dtype, y.device, joint.result(index))
+        for index, y in enumerate(results[:3])
+    ]
 
 
 recurrent = Primitive("recurrent", _rule, decomposition=_recurrent, results=3)
+recurrent_forward = Primitive(
+    "recurrent_forward", _forward_rule, decomposition=_unrolled, results=6
+)
+recurrent_backward = Primitive(
+    "recurrent_backward", _backward_rule, decomposition=_unrolled_back, results=4
+)

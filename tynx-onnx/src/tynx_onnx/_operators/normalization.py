@@ -121,7 +121,10 @@ def rms_norm(
     expect_broadcast("the scale", scale, x.shape)
     wide, axes = as_float(x), tuple(range(axis_of(axis, x.ndim), x.ndim))
     inverse = 1 / sqrt(reductions.mean(wide * wide, axes, True) + epsilon)
-    y = (wide * inverse).to(x.dtype).to(scale.dtype) * scale
+    if len(axes) == 1 and scale.shape == x.shape[-1:] and scale.dtype == x.dtype == wide.dtype:
+        y = primitives.rms_norm(x, scale, eps=float(epsilon))
+    else:
+        y = (wide * inverse).to(x.dtype).to(scale.dtype) * scale
     return y, inverse.to(tensor_dtype(stash_type))
 
 

@@ -64,7 +64,7 @@ def _positions_of_maxima(x: Tensor, y: Tensor, window: Window, column_major: boo
     return reshaped(found, *y.shape)
 
 
-@lowers("MaxPool")
+@lowers("MaxPool", moves=True)
 def max_pool(
     ctx: Context,
     x: Tensor,

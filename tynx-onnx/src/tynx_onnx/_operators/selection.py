@@ -12,48 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tynx import Tensor
-from tynx.extend import arrays
+from tynx.extend import primitives
 from tynx.extend.arrays import slice_axis
-from tynx.extend.primitives import argsort, gather, max_, take
-from tynx.extend.sizes import hint
+from tynx.extend.primitives import PRIMITIVES, gather, take
 from tynx_onnx._ir import values
 from tynx_onnx._ir.values import Value
 from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators._binding.signature import Context
-from tynx_onnx._operators.common import axis_of, constant, counting, moved, reshaped
-from tynx_onnx._operators.padding import pad
-
-# Below this, sorting everything costs TopK no more than sorting twice.
-_SHORTEST_RUN = 8
-
-
-def _first_in_order(x: Tensor, k: int, axis: int, descending: bool) -> Tensor:
-    return slice_axis(argsort(x, axis=axis, descending=descending), axis, 0, k)
-
-
-def _greatest_of_many(x: Tensor, k: int, run: int) -> Tensor:
-    """The k greatest along the last axis lie in the k runs with the greatest maxima."""
-    lead, last, runs = x.shape[:-1], x.ndim - 1, -(-x.shape[-1] // run)
-    x = pad(x, [0, runs * run - x.shape[-1]], arrays.lowest(x.dtype), [last])
-    peaks = max_(reshaped(x, *lead, runs, run), axes=(last + 1,), keepdims=False)
-    best = _first_in_order(peaks, k, last, True)
-    best = gather(best, argsort(best, axis=last, descending=False), axis=last)  # Ties go by index.
-    candidates = reshaped(best.unsqueeze(-1) * run + counting(run, x), *lead, k * run)
-    chosen = _first_in_order(gather(x, candidates, axis=last), k, last, True)
-    return gather(candidates, chosen, axis=last)
+from tynx_onnx._operators.common import axis_of, constant, reshaped
 
 
 @lowers("TopK", ignores=("sorted",))
 def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1) -> tuple[Tensor, Tensor]:
     axis = axis_of(axis, x.ndim)
-    if not 0 <= k <= x.shape[axis]:
-        raise ValueError(f"expected k from 0 to {x.shape[axis]}, got {k}")
-    run = math.isqrt(hint(x.shape[axis]) // max(hint(k), 1))
-    if largest and run >= _SHORTEST_RUN and x.shape[axis] >= k * run:
-        found = _greatest_of_many(moved(x.detach(), axis, x.ndim - 1), k, run)
-        indices = moved(found, x.ndim - 1, axis)
-    else:
-        indices = _first_in_order(x, k, axis, bool(largest))
+    indices = PRIMITIVES["top_k"](x.detach(), k=k, axis=axis, descending=bool(largest))
     return gather(x, indices, axis=axis), indices
 
 
@@ -107,14 +79,28 @@ def _survivors(
     return kept
 
 
-@lowers("NonMaxSuppression", since=10, eager=True)
+def _suppressed_on_host(
+    boxes: NDArray[Any], scores: NDArray[Any], limit: int, overlap: float, floor: float
+) -> NDArray[Any]:
+    low, high = (pick(boxes[..., :2], boxes[..., 2:]) for pick in (np.minimum, np.maximum))
+    chosen = np.full((*scores.shape[:2], limit), -1)
+    for image, category in np.ndindex(*scores.shape[:2]):
+        row = scores[image, category]
+        order = np.flatnonzero(row > floor)
+        order = order[np.argsort(-row[order], kind="stable")]
+        kept = _survivors(low[image], high[image], order, limit, overlap)
+        chosen[image, category, : len(kept)] = kept
+    return chosen
+
+
+@lowers("NonMaxSuppression", since=10, eager=True, gradient=False)
 def non_max_suppression(
     ctx: Context,
-    boxes: NDArray[Any],
-    scores: NDArray[Any],
+    boxes: Tensor,
+    scores: Tensor,
     max_output_boxes_per_class: int = 0,
     iou_threshold: float = 0.0,
-    score_threshold: float | None = None,
+    score_threshold: float = -math.inf,
     *,
     center_point_box: Literal[0, 1] = 0,
 ) -> Tensor:
@@ -123,19 +109,21 @@ def non_max_suppression(
             f"expected boxes (batch, n, 4) and scores (batch, classes, n), got "
             f"{list(boxes.shape)} and {list(scores.shape)}"
         )
-    first, second = boxes[..., :2], boxes[..., 2:]
+    boxes, scores = boxes.detach().float(), scores.detach().float()
     if center_point_box:
-        first, second = first - second / 2, first + second / 2
-    low, high = np.minimum(first, second), np.maximum(first, second)
-    chosen = []
-    for image, category in np.ndindex(*scores.shape[:2]):
-        row = scores[image, category]
-        order = (
-            np.arange(row.size)
-            if score_threshold is None
-            else np.flatnonzero(row > score_threshold)
+        centres, halves = slice_axis(boxes, 2, 0, 2), slice_axis(boxes, 2, 2, 2) / 2
+        boxes = primitives.concat(centres - halves, centres + halves, axis=2)
+    limit = max(min(max_output_boxes_per_class, int(scores.shape[2])), 0)
+    overlap, floor = float(iou_threshold), float(score_threshold)
+    if boxes.device.type == "cpu":
+        found = PRIMITIVES["suppress_boxes"](
+            boxes, scores, limit=limit, overlap=overlap, floor=floor
         )
-        order = order[np.argsort(-row[order], kind="stable")]
-        kept = _survivors(low[image], high[image], order, max_output_boxes_per_class, iou_threshold)
-        chosen += [(image, category, box) for box in kept]
-    return ctx.tensor(np.array(chosen, np.int64).reshape(-1, 3))
+        chosen = found.numpy()
+    else:  # One box after another is no work for a GPU, and the count must reach the host anyway.
+        chosen = _suppressed_on_host(boxes.numpy(), scores.numpy(), limit, overlap, floor)
+    places = np.flatnonzero(chosen >= 0)
+    selected = np.empty((places.size, 3), np.int64)
+    selected[:, 0], selected[:, 1] = np.divmod(places // max(limit, 1), max(scores.shape[1], 1))
+    selected[:, 2] = chosen.reshape(-1)[places]
+    return ctx.tensor(selected)
