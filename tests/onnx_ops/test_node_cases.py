@@ -14,7 +14,7 @@ STATUSES = node_cases.committed()
 def test_every_case_has_a_status_and_enough_pass():
     assert STATUSES.keys() == node_cases.cases().keys()
     counts = Counter(STATUSES.values())
-    assert counts.keys() <= {"pass", "random", "inexact", "refused"}
+    assert counts.keys() <= {"pass", "random", "inexact"}
     assert counts["pass"] >= 0.94 * len(STATUSES)
 
 

@@ -128,6 +128,17 @@ def page():
         + f"\n| status on flex | cases |\n|---|---|\n{figures}| all | {counts.total():,} |\n"
         + _table(f"The default domain, opsets 1 to {NEWEST_OPSET}", standard)
         + _table("ONNX Runtime's domain, com.microsoft", microsoft)
+        + "".join(
+            _table(
+                domain,
+                [
+                    _row(e.op_type, str(e.since), defs.get_schema(e.op_type, e.since, domain), e)
+                    for e in built_in
+                    if e.domain == domain
+                ],
+            )
+            for domain in ("ai.onnx.ml", "ai.onnx.preview.training")
+        )
         + _table("Outside the standard, in the default domain", others)
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, TypeProto
+from onnx import ModelProto, TensorProto, TypeProto
 
 from tynx import Tensor
 from tynx.extend import DTypeError, ShapeError, copy_of
@@ -82,6 +82,8 @@ class ValueInfo:
         """Check what a caller passed, and bring it to the backend."""
         if given is None and self._optional:
             return None
+        if self.type.startswith("map("):
+            return self._maps(given)
         if self._item is not None:
             if not isinstance(given, list | tuple):
                 raise TypeError(
@@ -115,6 +117,16 @@ class ValueInfo:
             return array
         converted = array.astype(dtypes.numpy_dtype(self.dtype))
         return converted if self.dtype in dtypes.FLOATS or (converted == array).all() else array
+
+    def _maps(self, given: Any) -> Known:
+        """One dict, or a list of them for a batch. Python's numbers take the declared type."""
+        maps = given if isinstance(given, list | np.ndarray) else [given]
+        for item in maps:
+            if not isinstance(item, dict):
+                raise TypeError(f"input {self.name!r}: expected a dict, got {type(item).__name__}")
+        values = self.type.rpartition("(")[2].rstrip(")").upper()
+        declared = dtypes.numpy_dtype(dtypes.dtype_name(TensorProto.DataType.Value(values)))
+        return Known(np.array(given, np.dtype(object, metadata={"values": declared})), "map")
 
     def _strings(self, array: NDArray[Any]) -> Known:
         texts = [
@@ -217,6 +229,8 @@ def _for_caller(value: Value, device: str) -> Any:
         return None
     if isinstance(value, list):
         return [_for_caller(item, device) for item in value]
+    if value.dtype == "map":
+        return as_array(value).tolist()
     if value.dtype == "string":
         return as_array(value).copy()
     stored = as_stored(value, device)
@@ -234,4 +248,6 @@ def as_owned_arrays(value: Value) -> Any:
     if isinstance(value, list):
         return [as_owned_arrays(item) for item in value]
     array = as_array(value)
+    if value.dtype == "map":
+        return array.tolist()
     return array if array.flags.writeable and not isinstance(value, Known) else array.copy()

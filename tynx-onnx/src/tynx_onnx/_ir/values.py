@@ -20,7 +20,7 @@ from tynx_onnx._ir.dtypes import NARROW_STORAGE, TENSOR_DTYPES, array_dtype_name
 
 
 class Known:
-    """An array on the host: a small constant, a shape, or strings.
+    """An array on the host: a small constant, a shape, strings, or dicts (dtype "map").
 
     Sizes that are dynamic in a trace are `Dim`s in an array of objects, so `dtype` is kept apart.
     """
@@ -38,7 +38,7 @@ class Known:
 
     @property
     def is_dynamic(self) -> bool:
-        return self.array.dtype.hasobject and self.dtype != "string"
+        return self.array.dtype.hasobject and self.dtype not in ("string", "map")
 
     def on(self, device: str) -> Tensor | Narrow:
         if self.is_dynamic:

@@ -17,6 +17,7 @@ from tynx_onnx._ir.dtypes import dtype_name
 
 MICROSOFT = "com.microsoft"
 """The domain of ONNX Runtime's own operators."""
+ML = "ai.onnx.ml"
 
 
 def axis_of(axis: int, rank: int) -> int:

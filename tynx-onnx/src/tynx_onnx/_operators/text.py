@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import io
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tynx_onnx._operators._binding.registry import lowers
+from tynx_onnx._operators._binding.signature import Context
 
 _CASE_CHANGES: dict[str, Callable[[str], str]] = {
     "NONE": str,
@@ -31,17 +31,22 @@ def string_concat(x: NDArray[Any], y: NDArray[Any]) -> NDArray[Any]:
     return _strings((first + second for first, second in pairs), pairs.shape)
 
 
-@lowers("RegexFullMatch", since=20)
-def regex_full_match(x: NDArray[Any], *, pattern: str = "") -> NDArray[Any]:
+def compiled_pattern(pattern: str) -> re.Pattern[str]:
+    """A pattern in RE2's syntax."""
     # Python would read these parts of RE2's syntax as something else.
     if re.search(r"\[:\^?[a-z]+:\]", pattern):
         raise NotImplementedError(f"expected a pattern without POSIX classes, got {pattern!r}")
     # In RE2, \d and \w are ASCII, but case folding is not.
     flags = re.ASCII if re.search(r"\\[bdswBDSW]", pattern) else re.NOFLAG
     try:
-        compiled = re.compile(pattern, flags)
+        return re.compile(pattern, flags)
     except re.error as error:
         raise ValueError(f"cannot read the pattern {pattern!r}: {error}") from None
+
+
+@lowers("RegexFullMatch", since=20)
+def regex_full_match(x: NDArray[Any], *, pattern: str = "") -> NDArray[Any]:
+    compiled = compiled_pattern(pattern)
     return np.array([bool(compiled.fullmatch(text)) for text in x.flat], bool).reshape(x.shape)
 
 
@@ -56,7 +61,7 @@ def string_split(
     return _strings(parts, (*x.shape, width)), counts
 
 
-@lowers("StringNormalizer", since=10, ignores=("locale",))
+@lowers("StringNormalizer", since=10, eager=True, ignores=("locale",))
 def string_normalizer(
     x: NDArray[Any],
     *,
@@ -73,17 +78,14 @@ def string_normalizer(
     return _strings(kept, (*x.shape[:-1], len(kept)))
 
 
-def _ngrams(tokens: list[Any], length: int, max_skip: int) -> Counter[tuple[Any, ...]]:
-    steps = range(1, min(max_skip, len(tokens)) + 2 if length > 1 else 2)
-    return Counter(
-        tuple(tokens[start : start + length * step : step])
-        for step in steps
-        for start in range(len(tokens) - (length - 1) * step)
-    )
+def _ngrams(tokens: list[Any], length: int, max_skip: int) -> Iterator[tuple[Any, ...]]:
+    for step in range(1, min(max_skip, len(tokens)) + 2 if length > 1 else 2):
+        yield from zip(*(tokens[part * step :] for part in range(length)), strict=False)
 
 
-@lowers("TfIdfVectorizer", since=9)
+@lowers("TfIdfVectorizer", since=9, eager=True)
 def tf_idf(
+    ctx: Context,
     x: NDArray[Any],
     *,
     max_gram_length: int,
@@ -98,26 +100,30 @@ def tf_idf(
 ) -> NDArray[Any]:
     if x.ndim > 2:
         raise ValueError(f"expected tokens of shape [n] or [batch, n], got {list(x.shape)}")
-    pool: list[Any] = pool_strings or pool_int64s or []
-    sections = zip(ngram_counts, [*ngram_counts[1:], len(pool)], strict=True)
-    grams = [
-        tuple(pool[at : at + length])
-        for length, (start, stop) in enumerate(sections, 1)
-        for at in range(start, stop, length)
-    ]
-    columns = dict(zip(grams, ngram_indexes, strict=True))
+
+    def build() -> tuple[dict[tuple[Any, ...], int], int, NDArray[Any]]:
+        pool: list[Any] = pool_strings or pool_int64s or []
+        sections = zip(ngram_counts, [*ngram_counts[1:], len(pool)], strict=True)
+        grams = [
+            tuple(pool[at : at + length])
+            for length, (start, stop) in enumerate(sections, 1)
+            for at in range(start, stop, length)
+        ]
+        columns = dict(zip(grams, ngram_indexes, strict=True))
+        return columns, max(ngram_indexes) + 1, np.array(weights or [], np.float32)
+
+    columns, width, scales = ctx.remembered(build)
     rows = np.atleast_2d(x).tolist()
-    counts = np.zeros((len(rows), max(ngram_indexes) + 1), np.float32)
-    for row, tokens in enumerate(rows):
+    counts = np.zeros((len(rows), width), np.float32)
+    for row, tokens in zip(counts, rows, strict=True):
         for length in range(min_gram_length, min(max_gram_length, len(tokens)) + 1):
-            for gram, count in _ngrams(tokens, length, max_skip_count).items():
-                if gram in columns:
-                    counts[row, columns[gram]] += count
+            found = map(columns.get, _ngrams(tokens, length, max_skip_count))
+            np.add.at(row, [column for column in found if column is not None], np.float32(1))
     if mode == "IDF":
         counts = counts.clip(max=1)
     if mode != "TF" and weights:
         # By output column, as ONNX's reference and ONNX Runtime both read them.
-        counts[:, : len(weights)] *= np.array(weights, np.float32)
+        counts[:, : len(weights)] *= scales
     return counts if x.ndim == 2 else counts[0]
 
 

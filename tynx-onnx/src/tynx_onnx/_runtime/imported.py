@@ -15,6 +15,7 @@ from tynx_onnx._ir.interface import Interface
 from tynx_onnx._ir.protos import all_tensors, copy_of
 from tynx_onnx._ir.values import Value
 from tynx_onnx._operators._binding import registry
+from tynx_onnx._reading.classical import expose_linear_weights, look_up_labels_last
 from tynx_onnx._reading.importing import Importer
 from tynx_onnx._reading.outputs import select_outputs
 from tynx_onnx._reading.read import ModelFile, Source
@@ -104,6 +105,9 @@ def import_model(
             select_outputs(file.proto, outputs)
         if whole:
             restore_ties(file)
+            expose_linear_weights(file.proto)
+        else:
+            look_up_labels_last(file.proto)
         imported = Imported(file, device, whole=whole or batch is not None, held=held)
     return imported if batch is None else imported.edited(_lift_batch)
 

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from types import NoneType, UnionType
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from tynx import Tensor
 from tynx_onnx._ir import values
 from tynx_onnx._ir.graph import OnnxNode
+from tynx_onnx._ir.interface import ValueInfo
 from tynx_onnx._ir.values import Known, Narrow, Value
 
 Converter: TypeAlias = Callable[[Value, str], Any]
 
 REQUIRED: Any = inspect.Parameter.empty
+
+_Table = TypeVar("_Table")
+_TABLES: WeakKeyDictionary[OnnxNode, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,11 +54,26 @@ class Context:
             raise TypeError(f"expected a tensor as input {index}, got {values.describe(value)}")
         return value.dtype
 
+    def remembered(self, build: Callable[[], _Table], variant: Hashable = None) -> _Table:
+        """What `build` makes of the node's attributes, which is made once for each variant."""
+        tables = _TABLES.setdefault(self.node, {})
+        if variant not in tables:
+            tables[variant] = build()
+        table: _Table = tables[variant]
+        return table
+
     def tensor(self, value: Any) -> Tensor:
         """A value or a NumPy array as a tensor on the model's backend."""
         if isinstance(value, np.ndarray | np.generic):
             value = Known(np.asarray(value))
         return values.as_tensor(value, self.device)
+
+
+class Subgraph(NamedTuple):
+    """What an eager lowering gets for an attribute that is a graph."""
+
+    run: Callable[[list[Value]], list[Value]]
+    inputs: list[ValueInfo]
 
 
 class Input(NamedTuple):
