@@ -2,19 +2,39 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
 from typing import Literal
 
 import tynx
 from tynx import Tensor
 from tynx.extend.arrays import transposed
 from tynx.extend.primitives import add, sqrt, take
+from tynx_onnx._ir.schemas import NEWEST_OPSET
 from tynx_onnx._operators import activations, convolution, linear, normalization
-from tynx_onnx._operators._binding.registry import lowers
+from tynx_onnx._operators._binding.registry import find, lowers
 from tynx_onnx._operators._binding.signature import Context
 from tynx_onnx._operators.common import MICROSOFT, as_float, counting, expect_rank, moved
 from tynx_onnx._operators.windows import AutoPad
 
-Activation = Literal["Relu", "Tanh", "Sigmoid", "LeakyRelu", "HardSigmoid", "Clip", ""]
+Activation = Literal[
+    "",
+    "Clip",
+    "Elu",
+    "HardSigmoid",
+    "HardSwish",
+    "LeakyRelu",
+    "ParametricSoftplus",
+    "Relu",
+    "ScaledTanh",
+    "Selu",
+    "Sigmoid",
+    "Softplus",
+    "Softsign",
+    "Tanh",
+    "ThresholdedRelu",
+    "Celu",
+]
 
 
 def biased(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -111,14 +131,10 @@ def fused_mat_mul(
     return y if alpha == 1 else y * alpha
 
 
-def _activated(x: Tensor, name: Activation, settings: list[float]) -> Tensor:
-    if name == "Clip":
-        return activations.clip(x, *settings)
-    if name == "LeakyRelu":
-        return activations.leaky_relu(x, alpha=settings[0])
-    if name == "HardSigmoid":
-        return activations.hard_sigmoid(x, alpha=settings[0], beta=settings[1])
-    return {"Relu": x.relu, "Tanh": x.tanh, "Sigmoid": x.sigmoid}[name]() if name else x
+def _activation(name: Activation) -> Callable[..., Tensor]:
+    """The lowering of the standard operator that was folded in."""
+    lowering = find("", name, NEWEST_OPSET)
+    return lowering.function if lowering else lambda x: x
 
 
 @lowers("FusedGemm", domain=MICROSOFT)
@@ -129,16 +145,18 @@ def fused_gemm(
     *,
     activation: Activation = "",
     activation_alpha: float | None = None,
-    activation_beta: float = 0.5,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
     y = linear.gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    if activation_alpha is None:
-        activation_alpha = 0.01 if activation == "LeakyRelu" else 0.2
-    return _activated(y, activation, [activation_alpha, activation_beta])
+    function = _activation(activation)
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    taken = inspect.signature(function).parameters
+    return function(y, **{k: v for k, v in given.items() if v is not None and k in taken})
 
 
 @lowers("FusedConv", domain=MICROSOFT)
@@ -168,4 +186,6 @@ def fused_conv(
         pads=pads,
         strides=strides,
     )
-    return _activated(biased(y, skip), activation, activation_params or [])
+    function = _activation(activation)
+    names = list(inspect.signature(function).parameters)[1:]
+    return function(biased(y, skip), **dict(zip(names, activation_params or [], strict=False)))
