@@ -79,7 +79,7 @@ def _from_pickles(data: bytes, device: Callable[[], Device], budget: int) -> Any
 
 
 def _from_one_pickle(data: bytes, device: Callable[[], Device], budget: int) -> Any:
-    return ObjectReader({}.__getitem__, device, budget).read(io.BytesIO(data))
+    return ObjectReader(lambda key: b"", device, budget).read(io.BytesIO(data))
 
 
 def read_plain(data: bytes) -> Any:
