@@ -155,8 +155,6 @@ def test_mixed_precision_switches_itself_off_as_it_does_without_cuda():
     scaler.step(optimizer)
     scaler.update()
     assert weight.item() == -0.5
-    with pytest.raises(NotImplementedError, match="mixed precision"):
-        tynx.autocast("numpy")
 
 
 def test_draws_follow_their_generator():

@@ -35,8 +35,10 @@ def apply(
     device: Device | None = None,
 ) -> Any:
     """Run a primitive, or record it if a trace is open. `device` is for one with no operands."""
-    if (autocast := current.autocast) is not None:
-        operands = autocast(primitive, operands)
+    if (autocast := current.autocast) is not None and type(autocast) is not Watcher:
+        # Neither the casts nor a decomposition may be cast again.
+        with using(autocast=None):
+            return apply(primitive, autocast(primitive, operands), settings, device)
     trace = current.trace
     if device is None:
         device = operands[0].device

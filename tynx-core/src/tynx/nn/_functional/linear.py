@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tynx import _dtypes
 from tynx._engine.dispatch import apply
-from tynx._engine.state import is_grad_enabled
+from tynx._engine.state import current, is_grad_enabled
 from tynx._engine.tensor import Tensor
 from tynx._errors import DTypeError, ShapeError
 from tynx._ops.arguments import Axes
@@ -30,6 +30,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         )
     columns = weight if len(weight.shape) == 1 else apply(permute, (weight,), _TRANSPOSE)
     product = matmul(input, columns)
+    if current.autocast is not None and bias is not None and product.dtype is _dtypes.float16:
+        bias = bias.to(product.dtype)
     return product if bias is None else product + bias
 
 
