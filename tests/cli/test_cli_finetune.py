@@ -2,6 +2,7 @@ import json
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -152,6 +153,22 @@ def test_only_what_is_asked_for_trains(options, trained):
 def test_lora_over_a_quantised_model():
     quantization.quantize_dynamic("model.onnx", "model.onnx", op_types_to_quantize=["MatMul"])
     succeeds(*TUNE, "--lr", 0.02, "--lora")
+    assert accuracy() > 0.85
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+def test_a_quantised_model_trains_and_stays_quantised(is_static):
+    write_model(classes=3)
+    if is_static:
+        feeds = iter([{"input": X}])
+        reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+        quantization.quantize_static("model.onnx", "model.onnx", reader)
+    else:
+        quantization.quantize_dynamic("model.onnx", "model.onnx", op_types_to_quantize=["MatMul"])
+    succeeds(*TUNE, "--quantized", "train")
+    before, after = weights("model.onnx"), weights("tuned.onnx")
+    (name,) = (name for name in before if before[name].size == 216 * 32)
+    assert after[name].dtype == np.int8 and (after[name] != before[name]).mean() > 0.5
     assert accuracy() > 0.85
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import platform
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,7 +16,16 @@ import tynx
 from tynx import _devices, _plugins
 from tynx.backend import CONTRACT_VERSION
 
-_ONNX_COMMANDS = ("inspect", "run", "bench", "finetune", "convert")
+_ONNX_COMMANDS = (
+    "inspect",
+    "run",
+    "bench",
+    "finetune",
+    "evaluate",
+    "quantize",
+    "generate",
+    "convert",
+)
 
 
 def _info(arguments: argparse.Namespace) -> None:
@@ -60,6 +71,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+@contextlib.contextmanager
+def _warnings_as_lines() -> Iterator[None]:
+    """Each warning once, without the line of our source that raised it."""
+    said: set[str] = set()
+
+    def show(message: Warning | str, *place: object, **rest: object) -> None:
+        if (text := " ".join(str(message).split())) not in said:
+            said.add(text)
+            print(f"tynx: warning: {text if text.isprintable() else ascii(text)}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Any error becomes one line and a non-zero status."""
     words = sys.argv[1:] if argv is None else list(argv)
@@ -67,9 +93,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words and words[0] in _ONNX_COMMANDS:
             _plugins.add_on("onnx", f"the command {words[0]!r}")
         arguments = _parser().parse_args(words)
-        return int(arguments.run(arguments) or 0)
-    except KeyboardInterrupt:
-        print("tynx: interrupted", file=sys.stderr)
+        with _warnings_as_lines():
+            return int(arguments.run(arguments) or 0)
+    except KeyboardInterrupt as interruption:
+        print("; ".join(map(str, ["\ntynx: interrupted", *interruption.args])), file=sys.stderr)
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

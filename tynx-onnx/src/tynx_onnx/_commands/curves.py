@@ -1,4 +1,4 @@
-"""A picture of a run's loss and accuracy."""
+"""A picture of a run's loss and its metric. Every run draws one, so it needs no matplotlib."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 24, 44, 308
 _INK, _GRID = "#333333", "#dddddd"
 _SERIES = {"training": ("", "#0072b2"), "validation": ("val_", "#d55e00")}
 _FONT_SIZE = 13
+_NO_METRICS = ("epoch", "step", "lr", "loss")
 
 
 class _Line(NamedTuple):
@@ -39,7 +40,12 @@ def check_format(path: Path) -> None:
 
 
 def save(path: Path, history: Sequence[Mapping[str, float]]) -> None:
-    marks = _panel(history, "loss", 0) + _panel(history, "accuracy", _WIDTH / 2)
+    metrics = [key for key in history[0] if key not in _NO_METRICS and not key.startswith("val_")]
+    figures = ["loss", *metrics[:1]]
+    width = _WIDTH / len(figures)
+    marks = [
+        x for n, figure in enumerate(figures) for x in _panel(history, figure, n * width, width)
+    ]
     with files.replacing(path) as stream:
         (_write_png if path.suffix == ".png" else _write_svg)(marks, stream)
 
@@ -51,16 +57,17 @@ def _round_step(span: float) -> float:
 
 
 def _panel(
-    history: Sequence[Mapping[str, float]], figure: str, offset: float
+    history: Sequence[Mapping[str, float]], figure: str, offset: float, width: float
 ) -> list[_Line | _Text]:
-    left, right, epochs = offset + _LEFT, offset + _WIDTH / 2 - _RIGHT, len(history)
+    left, right, epochs = offset + _LEFT, offset + width - _RIGHT, len(history)
     curves = {
         name: [(row["epoch"], row[key]) for row in history if math.isfinite(row[key])]
         for name, (prefix, _) in _SERIES.items()
         if (key := prefix + figure) in history[0]
     }
     values = [value for curve in curves.values() for _, value in curve]
-    low, high = (min(*values, 0.95), 1.0) if figure == "accuracy" else (0.0, max(*values, 1e-6))
+    is_share = figure.endswith("accuracy")
+    low, high = (min([*values, 0.95]), 1.0) if is_share else (0.0, max([*values, 1e-30]))
     step = _round_step(high - low)
     first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
 
@@ -69,11 +76,11 @@ def _panel(
         up = (value / step - first) / (last - first)
         return left + across * (right - left), _BOTTOM - up * (_BOTTOM - _TOP)
 
-    marks: list[_Line | _Text] = [_Text(figure, (left + 24, _TOP - 22))]
+    marks: list[_Line | _Text] = [_Text(figure.replace("_", " "), (left + 24, _TOP - 22))]
     marks.append(_Text("epoch", ((left + right) / 2, _BOTTOM + 36)))
     for tick in range(first, last + 1):
         y = place(1, tick * step)[1]
-        label = f"{tick * step:.0%}" if figure == "accuracy" else f"{tick * step:.4g}"
+        label = f"{tick * step:.0%}" if is_share else f"{tick * step:.4g}"
         marks += [_Line([(left, y), (right, y)], _GRID), _Text(label, (left - 28, y))]
     stride = max(int(_round_step(epochs)), 1)
     for epoch in range(stride, epochs + 1, stride):

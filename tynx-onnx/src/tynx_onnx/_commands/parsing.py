@@ -9,12 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 
-def command(commands: Any, name: str, module: str, summary: str) -> argparse.ArgumentParser:
+def command(
+    commands: Any, name: str, module: str, summary: str, model: str = "an ONNX file"
+) -> argparse.ArgumentParser:
     def run(arguments: argparse.Namespace) -> Any:
         return getattr(importlib.import_module(f"{__package__}.{module}"), name)(arguments)
 
     parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=summary)
-    parser.add_argument("model", help="an ONNX file")
+    parser.add_argument("model", help=model)
     parser.set_defaults(run=run)
     # One line, where argparse would print the whole usage first.
     vars(parser)["error"] = lambda message: parser.exit(2, f"{parser.prog}: {message}\n")

@@ -132,10 +132,10 @@ class Table:
 
     def numbers(self, columns: Sequence[int]) -> NDArray[np.float64]:
         """These columns side by side, all read with one decimal mark."""
-        mark = self.decimal or self._decimal_mark(columns)
+        mark = self.decimal or self.decimal_mark(columns)
         return np.stack([self._numbers(column, mark) for column in columns], 1)
 
-    def _decimal_mark(self, columns: Sequence[int]) -> str:
+    def decimal_mark(self, columns: Sequence[int]) -> str:
         """The mark that some cell proves. 1,234 and 1.234 prove nothing: both may be thousands."""
         proofs: dict[str, tuple[int, str]] = {}
         doubts: dict[int, str] = {}
