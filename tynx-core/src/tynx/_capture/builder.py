@@ -127,6 +127,7 @@ def _is_foldable(inputs: Sequence[Value], settings: Settings, results: Sequence[
 
 
 # An identity gives the value that an operation equals, simpler inputs and settings for it, or None.
+# Each holds bit for bit, for NaN, infinities and both zeros, under the precondition that it states.
 _Simpler = Value | tuple[Sequence[Value], Settings] | None
 _Identity = Callable[[Sequence[Value], Settings, Result], _Simpler]
 
@@ -136,16 +137,19 @@ def _made_by(value: Value, primitive: Primitive) -> Op | None:
 
 
 def _unchanged(inputs: Sequence[Value], settings: Settings, result: Result) -> _Simpler:
+    """Precondition: shape and dtype stay, for all sizes. No slice reverses, and no pad crops."""
     (x, *others), (shape, dtype) = inputs, result
     return x if not others and x.dtype is dtype and same(x.shape, shape) else None
 
 
 def _reshape(inputs: Sequence[Value], settings: Settings, result: Result) -> _Simpler:
+    """Only the last of several reshapes counts. There is no precondition."""
     inner = _made_by(inputs[0], movement.reshape)
     return _unchanged(inputs, settings, result) or ((inner.inputs, settings) if inner else None)
 
 
 def _permute(inputs: Sequence[Value], settings: Settings, result: Result) -> _Simpler:
+    """Two permutations are one, and the trivial one is none. There is no precondition."""
     axes = settings["axes"]
     if axes == tuple(range(len(axes))):
         return inputs[0]
@@ -156,27 +160,47 @@ def _permute(inputs: Sequence[Value], settings: Settings, result: Result) -> _Si
 
 
 def _concat(inputs: Sequence[Value], settings: Settings, result: Result) -> _Simpler:
+    """Drops parts. Precondition: they are empty for all sizes."""
     filled = [part for part in inputs if not same(part.shape[settings["axis"]], 0)]
     if 0 < len(filled) < len(inputs):
         return filled, settings
     return inputs[0] if len(inputs) == 1 else None
 
 
-def _neutral(element: int, commutes: bool) -> _Identity:
+def _neutral(element: float, commutes: bool) -> _Identity:
+    """Precondition: the constant doesn't broadcast the other operand, and a float has the sign of
+    `element` even if it is zero, since -0.0 + 0.0 is 0.0.
+    """
+
     def identity(inputs: Sequence[Value], settings: Settings, result: Result) -> _Simpler:
         for kept, other in (inputs, inputs[::-1]) if commutes else (inputs,):
-            if number_in(other) == element and same(kept.shape, result[0]):
-                return kept
+            number = number_in(other)
+            if number == element and same(kept.shape, result[0]):
+                is_float = isinstance(number, float)
+                if not is_float or math.copysign(1, number) == math.copysign(1, element):
+                    return kept
         return None
 
     return identity
 
 
+def _relu(inputs: Sequence[Value], settings: Settings, result: Result) -> _Simpler:
+    """Adding 0.0 changes only the sign of a zero, which `relu` leaves to the backend anyway."""
+    total = _made_by(inputs[0], elementwise.add)
+    kept = _neutral(0.0, commutes=True)(total.inputs, {}, result) if total else None
+    if isinstance(kept, Value):
+        return (kept,), settings
+    return _idempotent(activation.relu)(inputs, settings, result)
+
+
 def _idempotent(primitive: Primitive) -> _Identity:
+    """Precondition: the primitive changes none of its own results."""
     return lambda inputs, settings, result: inputs[0] if _made_by(inputs[0], primitive) else None
 
 
 def _involution(primitive: Primitive) -> _Identity:
+    """Precondition: the primitive undoes itself, also on the least integer, which wraps."""
+
     def identity(inputs: Sequence[Value], settings: Settings, result: Result) -> _Simpler:
         inner = _made_by(inputs[0], primitive)
         return inner.inputs[0] if inner else None
@@ -192,13 +216,11 @@ _IDENTITIES: dict[Primitive, _Identity] = {
     movement.slice_: _unchanged,
     movement.pad: _unchanged,
     elementwise.cast: _unchanged,
-    elementwise.add: _neutral(0, commutes=True),
-    elementwise.sub: _neutral(0, commutes=False),
+    activation.relu: _relu,
+    elementwise.add: _neutral(-0.0, commutes=True),
+    elementwise.sub: _neutral(0.0, commutes=False),
     elementwise.mul: _neutral(1, commutes=True),
     elementwise.div: _neutral(1, commutes=False),
     **{p: _involution(p) for p in (elementwise.neg, elementwise.bitwise_not)},
-    **{
-        p: _idempotent(p)
-        for p in (activation.relu, elementwise.abs_, elementwise.floor, elementwise.round_)
-    },
+    **{p: _idempotent(p) for p in (elementwise.abs_, elementwise.floor, elementwise.round_)},
 }

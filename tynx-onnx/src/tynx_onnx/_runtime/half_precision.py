@@ -17,21 +17,30 @@ from tynx_onnx._ir.values import Known, Narrow, Value
 
 _HALVES = ("float16", "bfloat16")
 
-# The float results of each have the type of its first input.
+# The float results of each have the type of its first input. Round, Sign and Mod are left out: they
+# are exact in 16 bits, and ONNX Runtime gives them rounded inputs too.
 _ARITHMETIC = frozenset(
-    {"Abs", "Add", "Clip", "Cos", "CumSum", "Div", "Erf", "Exp", "Log", "Max", "Mean", "Min", "Mul"}
-    | {"Neg", "Pow", "Reciprocal", "Sin", "Sqrt", "Sub", "Sum", "ReduceL2", "ReduceMax"}
-    | {"ReduceMean", "ReduceSum", "Elu", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish"}
-    | {"LogSoftmax", "PRelu", "Relu", "Sigmoid", "Softmax", "Softplus", "Tanh", "BiasGelu"}
-    | {"FastGelu", "QuickGelu", "Conv", "ConvTranspose", "Einsum", "FusedMatMul", "Gemm", "MatMul"}
-    | {"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "Resize", "Dropout"}
-    | {"GRU", "LSTM", "RNN", "MultiHeadAttention", "GroupQueryAttention", "RotaryEmbedding"}
+    """
+    Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Clip Cos Cosh Div Erf Exp Expm1 Floor Log Log1p
+    Max Mean Min Mul Neg Pow Reciprocal Sin Sinh Sqrt Sub Sum Tan
+    CumProd CumSum LogCumSumExp ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean
+    ReduceMin ReduceProd ReduceSum ReduceSumSquare TopK
+    Affine BiasGelu Celu Dropout Elu FastGelu GatedAdd GatedRMSNorm GeGLU Gelu HardSigmoid HardSwish
+    Hardmax LRN LeakyRelu LogSoftmax Mish PRelu ParametricSoftplus QuickGelu Relu ScaledTanh Selu
+    Shrink Sigmoid Softmax Softplus Softsign Swish Tanh ThresholdedRelu
+    Col2Im Conv ConvTranspose DFT DeformConv Det Einsum FusedConv FusedGemm FusedMatMul Gemm MatMul
+    MatMulNBits STFT TransposeMatMul
+    AffineGrid AveragePool GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample ImageScaler
+    LpPool MaxPool MaxRoiPool MaxUnpool Resize RoiAlign Upsample
+    Attention CausalConvWithState GRU GroupQueryAttention LSTM MRotaryEmbedding MultiHeadAttention
+    RNN RotaryEmbedding
+    """.split()  # noqa: SIM905
 )
 
 
 def is_arithmetic(node: OnnxNode) -> bool:
-    # A norm's further outputs are statistics, which have a type of their own.
-    is_plain_norm = node.op_type.endswith("Normalization") and not any(node.outputs[1:])
+    # A norm's second and third outputs are statistics, which have a type of their own.
+    is_plain_norm = node.op_type.endswith("Normalization") and not any(node.outputs[1:3])
     return node.op_type in _ARITHMETIC or is_plain_norm
 
 
