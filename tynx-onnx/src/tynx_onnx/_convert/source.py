@@ -41,7 +41,7 @@ class _Forward(tynx.nn.Module):
     def __init__(self, imported: Imported) -> None:
         super().__init__()
         self.graph, self.backend = imported.graph, imported.device
-        roles, names = choose(imported, Flow(self.graph), "auto")
+        roles, names = choose(imported, Flow(self.graph), "auto", {}, {})
         self.described: dict[str, tuple[str, bool]] = {}
         self.constant_names: dict[Any, str] = {}
         values = {key: imported.values[key] for key in self.graph.captures}
