@@ -6,13 +6,14 @@ import argparse
 from pathlib import Path
 
 from tynx.extend import files
-from tynx_onnx._commands import curves, training
+from tynx_onnx._commands import curves, language_tuning, training
 from tynx_onnx._commands.arguments.data import DATA_OPTIONS
 from tynx_onnx._commands.network import Network
 from tynx_onnx._commands.running import is_same_file, prepare
 from tynx_onnx._commands.runs import Run, file_digest, notes
 from tynx_onnx._commands.tasks import describe, open_task
 from tynx_onnx._commands.tasks.task import Task
+from tynx_onnx._language.folder import is_language_folder
 from tynx_onnx._reading.write import _data_files
 
 _BATCH_SIZE, _HELD_OUT = 32, 0.2
@@ -24,6 +25,8 @@ _DEFINING = (
 
 
 def finetune(arguments: argparse.Namespace) -> int:
+    if is_language_folder(arguments.model):
+        return language_tuning.finetune(arguments)
     arguments.batch_size = arguments.batch_size or _BATCH_SIZE
     arguments.validation = _HELD_OUT if arguments.validation is None else arguments.validation
     output = Path(arguments.output)
