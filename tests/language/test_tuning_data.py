@@ -46,6 +46,7 @@ def read(tmp_path):
         {"Prompt ": "Q", "Completion": "é", "messages": None},
         {"prompt": chat("Q"), "completion": chat("Q", "é")[1:]},
         {"instruction": "Q", "input": "", "output": "é"},
+        {"prompt": "Q", "completion": "e\u0301"},
         {"question": "Q", "answer": "é"},
     ],
 )
@@ -81,7 +82,7 @@ def test_without_a_template_a_completion_follows_its_prompt(read):
 def test_text_is_learned_whole_in_windows(read):
     expected = ["a[bc]", "c[\nd]", "d[</s>]"]
     assert read({"text": "abc\nd"}, max_length=3) == expected
-    assert read(raw="abc\r\nd".encode("utf-16"), name="notes.txt", max_length=3) == expected
+    assert read(raw="abc\r\nd\r\n\r\n".encode("utf-16"), name="notes.txt", max_length=3) == expected
 
 
 def test_json_lines_saved_as_txt_are_not_taken_for_text(read):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import re
 import sys
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ _CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
 
 def generate(arguments: argparse.Namespace) -> None:
     prepare(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale cannot.
+        sys.stdout.reconfigure(errors="replace")
     model = LanguageModel(arguments.model, backend=arguments.backend)
     is_chat = model._tokenizer.has_chat_template and not arguments.raw
     if arguments.system is not None and not is_chat:

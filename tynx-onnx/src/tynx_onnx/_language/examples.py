@@ -8,6 +8,7 @@ from itertools import takewhile
 from operator import eq
 from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from tynx.extend.data import read_records, read_text
 from tynx_onnx._language.records import Chat, fields_of, is_learned, parse
@@ -43,7 +44,8 @@ class Reader:
         if text is None or re.match(r'[\s\[]*\{\s*"', text):
             examples = self._of_records(path, read_records(path, encoding, "--encoding"))
         else:
-            examples = self._of_text(re.sub(r"\r\n?", "\n", text)) if text.strip() else []
+            text = normalize("NFC", re.sub(r"\r\n?", "\n", text)).rstrip()
+            examples = self._of_text(text) if text else []
         if not examples:
             raise ValueError(f"expected something to learn in {str(path)!r}, but it is empty")
         return examples

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any, TypeAlias
+from unicodedata import normalize
 
 Chat: TypeAlias = list[dict[str, Any]]
 
@@ -93,7 +94,7 @@ def is_learned(message: dict[str, Any]) -> bool:
 def _text(value: Any, key: str) -> str:
     if type(value) not in (str, int):
         raise ValueError(f'expected "{key}" to be text in quotes, got {_shown(value)}')
-    return str(value)
+    return normalize("NFC", str(value))  # As a keyboard types the question later.
 
 
 def _shown(value: Any) -> str:

@@ -16,8 +16,8 @@ from tynx_onnx._commands.parsing import (
 
 
 def add_to(commands: Any) -> None:
-    parser = command(commands, "generate", "generating", "ask a language model, or chat with it")
-    parser._positionals._group_actions[0].help = "a language model's folder"
+    summary, folder = "ask a language model, or chat with it", "a language model's folder"
+    parser = command(commands, "generate", "generating", summary, model=folder)
     add = parser.add_argument
     add("prompt", nargs="?", help="what to ask; without it, each line of input is a turn of a chat")
     add("--system", metavar="TEXT", help="the chat's system message")
