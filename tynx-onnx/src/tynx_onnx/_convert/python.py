@@ -11,7 +11,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,7 +74,14 @@ def load() -> Model:
 }
 
 
-def write_module(lib: str, network: Network, folder: Path, name: str) -> None:
+class Layout(NamedTuple):
+    source: str
+    state: dict[str, NDArray[Any]]
+    dtypes: dict[str, str]
+
+
+def lay_out(lib: str, network: Network) -> Layout:
+    """The module's source, and its `state_dict` with the dtypes that its arrays stand for."""
     idioms.simplify(network, _is_whole)
     rewrite(network, forms.pooling_options)
     rewrite(network, forms.explicit_padding)
@@ -92,7 +99,12 @@ def write_module(lib: str, network: Network, folder: Path, name: str) -> None:
         if layer.statement.name == "batch_norm":
             state[f"{layer.name}.num_batches_tracked"] = np.zeros((), np.int64)
     state = {key: np.asarray(array, order="C") for key, array in state.items()}
-    (folder / "model.py").write_text(_source(body, forward, state), "ascii", newline="\n")
+    return Layout(_source(body, forward, state), state, dtypes)
+
+
+def write_module(lib: str, network: Network, folder: Path, name: str) -> None:
+    source, state, dtypes = lay_out(lib, network)
+    (folder / "model.py").write_text(source, "ascii", newline="\n")
     _format(folder / "model.py")
     (folder / "model.safetensors").write_bytes(save(state))
     if lib == "torch" and importlib.util.find_spec("torch"):

@@ -10,8 +10,14 @@ def add_to(commands: Any) -> None:
     summary = "turn an ONNX model into source code and weights"
     parser = commands.add_parser("convert", help=summary, description=summary)
     parser.add_argument("model", help="an ONNX file")
-    parser.add_argument("--to", required=True, choices=("tynx", "torch", "burn"), help="the target")
+    targets = ("tynx", "torch", "burn", "onnx")
+    parser.add_argument("--to", required=True, choices=targets, help="the target")
     parser.add_argument("-o", "--output", required=True, metavar="DIR", help="where to write")
+    parser.add_argument(
+        "--weights",
+        metavar="FILE",
+        help="for --to onnx: the trained state_dict of this model's converted source",
+    )
     parser.add_argument(
         "--shape",
         action="append",
@@ -33,7 +39,14 @@ def _shape(text: str) -> tuple[str, list[int | str]]:
 
 def _run(arguments: argparse.Namespace) -> None:
     from tynx_onnx._convert.converting import convert
+    from tynx_onnx._convert.loading_back import load_converted
 
     shapes = dict(arguments.shape)
+    if (arguments.to == "onnx") != bool(arguments.weights):
+        raise ValueError("--to onnx and --weights go together, to bring trained weights back")
+    if arguments.weights:
+        load_converted(arguments.model, arguments.weights, shapes=shapes).save(arguments.output)
+        print(arguments.output)
+        return
     for path in convert(arguments.model, arguments.to, arguments.output, shapes=shapes):
         print(path)
