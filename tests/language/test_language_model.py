@@ -209,6 +209,24 @@ def test_gradients_match_finite_differences_in_onnx_runtime(folders, tmp_path):
     assert (sums[0] - sums[1]) / 2e-3 == pytest.approx(weight.grad.norm().item(), rel=1e-2)
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("form", ["genai", "without positions"])
+def test_recomputed_activations_give_the_same_gradients(folders, form, compiles, monkeypatch):
+    def gradients():
+        model = LanguageModel(folders[form], trainable="auto")
+        (tynx.compile(model) if compiles else model)(
+            tynx.tensor([PROMPT] * 2)
+        ).sin().sum().backward()
+        return model, [parameter.grad.numpy() for parameter in model.parameters()]
+
+    _, kept = gradients()
+    monkeypatch.setattr("tynx_onnx._language.model._TOKENS_KEPT", 4)
+    model, recomputed = gradients()
+    assert len(vars(model._network(False))["_parts"]) > 1
+    for got, expected in zip(recomputed, kept, strict=True):
+        np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-3)
+
+
 @pytest.mark.filterwarnings("ignore:some weights")
 def test_adapters_train_and_are_saved_with_the_4_bit_weights(folders, tmp_path):
     tynx.manual_seed(0)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from tynx_onnx._ir.graph import OnnxGraph, OnnxNode
@@ -14,7 +16,7 @@ ONE = "#one"
 
 _OPSET = 21
 _PRODUCTS = {"MatMul", "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits", "FusedMatMul"}
-_PRODUCTS |= {"DynamicQuantizeMatMul"}
+_PRODUCTS |= {"DynamicQuantizeMatMul", "Gemm"}
 _ELEMENTWISE = {"Add", "Cast", "Div", "Identity", "Mul", "Sub", "Tanh", "Clip"}
 _ELEMENTWISE |= {"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"}
 
@@ -70,20 +72,46 @@ def _unpadded(node: OnnxNode, last: str) -> OnnxNode:
     return replace(node, inputs=inputs, attributes=node.attributes | {"sliding_window_cache": 0})
 
 
+def _from_data(graph: OnnxGraph) -> set[str]:
+    names = set(graph.inputs)
+    for node in graph.nodes:
+        if not names.isdisjoint(node.needs):
+            names.update(filter(None, node.outputs))
+    return names
+
+
+def _is_linear(node: OnnxNode, from_data: set[str]) -> bool:
+    return node.op_type in _PRODUCTS and node.inputs[1] not in from_data
+
+
+def in_parts(graph: OnnxGraph) -> list[OnnxGraph]:
+    """Graphs to run in turn. Each ends at a linear layer, where no attention's scores are alive."""
+    from_data = _from_data(graph)
+    constant = [node for node in graph.nodes if from_data.isdisjoint(node.outputs)]
+    nodes = [node for node in graph.nodes if not from_data.isdisjoint(node.outputs)]
+    ends = [index + 1 for index, node in enumerate(nodes) if _is_linear(node, from_data)]
+    # This many keep about as much between the parts as inside one.
+    stride = max(math.isqrt(4 * len(ends)), 1)
+    parts, needed = [], set(graph.outputs)
+    for start, end in reversed(list(pairwise([0, *ends[stride::stride], len(nodes)]))):
+        made = [name for node in nodes[start:end] for name in node.outputs if name in needed]
+        part = OnnxGraph([*constant, *nodes[start:end]], [], made).pruned()
+        parts.append(OnnxGraph(part.nodes, [n for n in part.captures if n in from_data], made))
+        needed.update(parts[-1].inputs)
+    return parts[::-1]
+
+
 def split_head(graph: OnnxGraph) -> tuple[str, list[OnnxNode]]:
     """The hidden states, and the nodes that turn each position of them alone into its logits.
 
     Where those cannot be told apart, the hidden states are the logits themselves.
     """
-    from_data = set(graph.inputs)
-    for node in graph.nodes:
-        if not from_data.isdisjoint(node.needs):
-            from_data.update(node.outputs)
+    from_data = _from_data(graph)
     needed, head, has_product = {"logits"}, [], False
     for node in reversed(graph.nodes):
         if needed.isdisjoint(node.outputs):
             continue
-        is_product = node.op_type in _PRODUCTS and node.inputs[1] not in from_data
+        is_product = _is_linear(node, from_data)
         if not is_product and node.op_type not in _ELEMENTWISE:
             break
         head.append(node)

@@ -25,6 +25,9 @@ from tynx_onnx._training import modes
 from tynx_onnx._training.loading import load
 from tynx_onnx._training.model import Model
 
+_TOKENS_KEPT = 1024
+"""For more tokens than this, backward computes the layers' activations again."""
+
 
 class _Prepared:
     """What was built for the model as it is now, and the cache of the last generation."""
@@ -123,8 +126,9 @@ class LanguageModel(Module):
         if ids.dtype.is_floating_point:
             raise DTypeError(f"expected input_ids of integers, got {ids.dtype}")
         self._expect_to_fit(ids.shape[1])
+        recomputes = tynx.is_grad_enabled() and ids.shape[0] * ids.shape[1] > _TOKENS_KEPT
         if attention_mask is None:
-            return network.hidden_states(ids)
+            return network.hidden_states(ids, recomputes)
         real = tynx.as_tensor(attention_mask, device=network.device) != 0
         if real.shape != ids.shape:
             raise ShapeError(
@@ -134,7 +138,7 @@ class LanguageModel(Module):
         counts, gaps = real.long().cumsum(1), (~real).long().cumsum(1)
         places = tynx.where(real, counts, counts[:, -1:] + gaps) - 1
         packed = tynx.zeros_like(places).scatter(1, places, tynx.where(real, ids.long(), 0))
-        states = network.hidden_states(packed)
+        states = network.hidden_states(packed, recomputes)
         return states.gather(1, places.unsqueeze(2).expand(states.shape))
 
     # Generating

@@ -12,6 +12,7 @@ import numpy as np
 import tynx
 from tynx import Tensor
 from tynx.extend.graph import outside_trace
+from tynx.utils.checkpoint import checkpoint
 from tynx_onnx._ir.graph import OnnxGraph
 from tynx_onnx._ir.interface import Interface
 from tynx_onnx._ir.values import Known, Value, as_number, as_tensor
@@ -150,10 +151,23 @@ class Network:
             self._plan(head_graph, {hidden: {0: "batch", 1: "new"}}),
         )
 
-    def hidden_states(self, ids: Tensor) -> Tensor:
-        """What the output layer reads at each position."""
+    @cached_property
+    def _parts(self) -> list[Runner]:
+        return [self._plan(part, {}) for part in graphs.in_parts(self._halves[0].graph)]
+
+    def _recomputing(self, given: Sequence[Value]) -> list[Value]:
+        graph = self._halves[0].graph
+        values = dict(zip(graph.inputs, given, strict=True))
+        for part in self._parts:
+            results = checkpoint(part, [values[name] for name in part.graph.inputs])
+            values.update(zip(part.graph.outputs, results, strict=True))
+        return [values[name] for name in graph.outputs]
+
+    def hidden_states(self, ids: Tensor, recomputes: bool) -> Tensor:
+        """What the output layer reads at each position. `recomputes` trades time for memory."""
         given = [*self._whole(ids), *self.empty_cache(ids.shape[0])]
-        states = as_tensor(self._halves[0](given)[0], self.device)
+        run = self._recomputing if recomputes else self._halves[0]
+        states = as_tensor(run(given)[0], self.device)
         if states.ndim != 3 or states.shape[1] != ids.shape[1]:
             raise ValueError(
                 f"expected logits for each of {ids.shape[1]} positions, but the model computes "
