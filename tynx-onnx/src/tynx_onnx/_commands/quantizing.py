@@ -80,7 +80,7 @@ def quantize(arguments: argparse.Namespace) -> None:
     rows = [("", "before", "after"), ("size", _megabytes(size), _megabytes(_bytes_on_disk(output)))]
     if before:
         after = _trial(Session(output, backend=arguments.backend), trial_feeds)
-        rows.append(("time", *(f"{trial.seconds * 1e3:.3f} ms" for trial in (before, after))))
+        rows.append(("time", f"{before.seconds * 1e3:.3f} ms", f"{after.seconds * 1e3:.3f} ms"))
         for name, exact in before.outputs.items():
             rows += _comparison(name, exact, after.outputs[name])
     print(table(f"Wrote {shown(output)}, with {outcome.quantized} weights in {to}", rows))
@@ -150,9 +150,8 @@ def _bytes_on_disk(path: str) -> int:
     with ModelFile(path) as file:
         entries = [entry for tensor in all_tensors(file.proto) for entry in tensor.external_data]
         locations = {entry.value for entry in entries if entry.key == "location"}
-        return sum(
-            map(os.path.getsize, [path, *(external.locate(file.path, x) for x in locations)])
-        )
+        data = [external.locate(file.path, location) for location in locations]
+    return os.path.getsize(path) + sum(map(os.path.getsize, data))
 
 
 def _megabytes(size: int) -> str:
