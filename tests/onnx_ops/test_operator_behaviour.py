@@ -146,3 +146,12 @@ BAD = [
 def test_bad_input_is_an_error_that_names_the_operator(node, error, fed):
     with pytest.raises(error, match=node.op_type):
         node.run(fed)
+
+
+def test_a_phase_can_be_taken_of_any_frame_but_silence():
+    signal = np.repeat(np.float32([-0.103, 0]), 20).reshape(1, 40, 1)
+    (y,) = Node("STFT", 17, signal, np.array(20), None, np.array(20)).run()
+    exact = np.fft.rfft(signal.reshape(1, 2, 20).astype(float))
+    np.testing.assert_allclose(y[..., 0] + 1j * y[..., 1], exact, atol=1e-6)
+    assert np.isfinite(y[0, 0, :, 1] / y[0, 0, :, 0]).all() and y[0, 0, 0, 1] > 0
+    assert not y[0, 1].any()

@@ -174,7 +174,16 @@ def stft(
     frames = as_float(take(signal, starts + counting(length, signal), axis=1))
     if window is not None:
         frames = frames * as_float(window).unsqueeze(1)
-    return dft(frames, onesided=onesided).to(signal.dtype)
+    return (dft(frames, onesided=onesided) + _rounding_floor(frames)).to(signal.dtype)
+
+
+def _rounding_floor(frames: Tensor) -> Tensor:
+    """Far less than the transform's rounding error, but enough that only silence gives a 0.
+
+    Exporters write a phase as `atan(imaginary / real)`, which is NaN for an empty bin, and -π for a
+    negative real one where PyTorch has π. Such files rely on another runtime's rounding errors.
+    """
+    return frames.detach().abs().amax((2, 3), True) * tynx.finfo(frames.dtype).eps ** 2
 
 
 @lowers("MelWeightMatrix", since=17)
