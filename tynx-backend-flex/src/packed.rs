@@ -26,7 +26,6 @@ pub enum Form {
     Winograd,
     Quads,
     Taps,
-    Blocks,
 }
 
 /// A view of the storage, and the form that it is packed in.

@@ -4,8 +4,9 @@ use std::any::Any;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use tynx_burn::{Buffers, Own, OwnOp, Result, Settings, Spec, Specs};
+use tynx_burn::{Buffers, DType, Own, OwnOp, Result, Settings, Spec, Specs, bail, ensure};
 
+use crate::kernels::{blocks, decoder, integer};
 use crate::tensor::Tensor;
 
 /// A primitive's settings, with its shape rule and its kernel.
@@ -25,6 +26,23 @@ pub trait Primitive: Debug + Send + Sync + 'static {
     fn run(&self, inputs: Buffers<Tensor>, outputs: &[Spec]) -> Result<Buffers<Tensor>>;
 }
 
+pub fn operands<'a, const N: usize>(inputs: &[&'a Spec]) -> Result<[&'a Spec; N]> {
+    match inputs.try_into() {
+        Ok(operands) => Ok(operands),
+        Err(_) => bail!(Value, "expected {N} operands, got {}", inputs.len()),
+    }
+}
+
+pub fn expect(role: &str, x: &Spec, shape: &[usize], dtype: DType) -> Result<()> {
+    let fits = x.shape.as_slice() == shape && x.dtype == dtype;
+    ensure!(fits, Value, "expected {role} of {dtype} and shape {shape:?}, got {x}");
+    Ok(())
+}
+
+pub fn one(result: Tensor) -> Buffers<Tensor> {
+    [result].into_iter().collect()
+}
+
 type Parse = fn(&dyn Settings) -> Result<Box<dyn Primitive>>;
 
 fn boxed<P: Primitive>(settings: &dyn Settings) -> Result<Box<dyn Primitive>> {
@@ -32,6 +50,22 @@ fn boxed<P: Primitive>(settings: &dyn Settings) -> Result<Box<dyn Primitive>> {
 }
 
 const PRIMITIVES: &[(&str, Parse)] = &[
+    ("quantize", boxed::<integer::codes::Quantize>),
+    ("quantize_dynamic", boxed::<integer::codes::QuantizeDynamic>),
+    ("dequantize", boxed::<integer::codes::Dequantize>),
+    ("lookup", boxed::<integer::codes::Lookup>),
+    ("combine_quantized", boxed::<integer::codes::Combine>),
+    ("pool_quantized", boxed::<integer::pool::Pool>),
+    ("conv_integer", boxed::<integer::layer::Layer<true, false>>),
+    ("conv_quantized", boxed::<integer::layer::Layer<true, true>>),
+    ("matmul_quantized", boxed::<integer::layer::Layer<false, true>>),
+    ("matmul_blocks", boxed::<blocks::Product>),
+    ("matmul_blocks_input_grad", boxed::<blocks::InputGradient>),
+    ("rms_norm", boxed::<decoder::rms_norm::RmsNorm<false>>),
+    ("rms_norm_backward", boxed::<decoder::rms_norm::RmsNorm<true>>),
+    ("rotary", boxed::<decoder::rotary::Rotary>),
+    ("causal_attention", boxed::<decoder::causal::Causal<false>>),
+    ("causal_attention_backward", boxed::<decoder::causal::Causal<true>>),
     ("forest", boxed::<crate::kernels::forest::Forest>),
     ("recurrent", boxed::<crate::kernels::recurrent::Forward<false>>),
     ("recurrent_backward", boxed::<crate::kernels::recurrent::Backward>),

@@ -2,12 +2,15 @@
 
 pub mod adam;
 pub mod attention;
+pub mod blocks;
 pub mod conv;
 pub mod copy;
+pub mod decoder;
 pub mod elementwise;
 pub mod epilogue;
 pub mod forest;
 pub mod gemm;
+pub mod integer;
 pub mod matmul;
 pub mod movement;
 pub mod pool;

@@ -3,6 +3,7 @@
 //! A vector type's methods are safe because code reaches the type only through [`vectorized!`] or
 //! the GEMM kernel table, and both pick it from [`isa`], which reports only what the CPU has.
 
+pub mod ints;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
 pub mod neon;
@@ -347,7 +348,7 @@ macro_rules! vectorized {
             }
 
             #[inline(never)]
-            $($unsafe)? fn baseline<V: simd::Simd>($($argument: $type),*) {
+            $($unsafe)? fn baseline<V: simd::ints::Ints>($($argument: $type),*) {
                 $generic::<V>($($argument),*)
             }
 

@@ -2,6 +2,7 @@
 
 use std::arch::aarch64::*;
 
+use super::ints::{Dot, Ints};
 use super::{Simd, intrinsics, operators};
 
 #[derive(Clone, Copy)]
@@ -55,5 +56,52 @@ impl Simd for Neon {
     unsafe fn store(self, to: *mut f32) {
         // SAFETY: the caller vouches for the memory.
         unsafe { vst1q_f32(to, self.0) }
+    }
+}
+
+impl Ints for Neon {
+    intrinsics! {
+        fn to_floats(self) -> Self = Self(vcvtq_f32_s32(self.ints()));
+        fn to_ints(self) -> Self = Self::of_ints(vcvtnq_s32_f32(self.0));
+        fn mul_ints(self, other: Self) -> Self = Self::of_ints(vmulq_s32(self.ints(), other.ints()));
+        fn field(self, shift: u32, mask: i32) -> Self = {
+            let shifted = vshlq_u32(vreinterpretq_u32_f32(self.0), vdupq_n_s32(-(shift as i32)));
+            Self::of_ints(vandq_s32(vreinterpretq_s32_u32(shifted), vdupq_n_s32(mask)))
+        };
+        fn sub_bytes(self, other: Self) -> Self =
+            Self(vreinterpretq_f32_u8(vsubq_u8(vreinterpretq_u8_f32(self.0), vreinterpretq_u8_f32(other.0))));
+    }
+}
+
+/// The dot product takes two signed operands, so the unsigned one loses 128.
+pub struct SignedDot;
+
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn signed_dot(mut sum: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
+    // SAFETY: the instruction is that extension's, and touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "sdot {sum:v}.4s, {a:v}.16b, {b:v}.16b",
+            sum = inout(vreg) sum,
+            a = in(vreg) a,
+            b = in(vreg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+impl Dot for SignedDot {
+    type V = Neon;
+    const PER_WORD: usize = 4;
+    const BIAS: i32 = 128;
+    const ROOMY: bool = true;
+
+    intrinsics! {
+        fn dot(sum: Neon, a: Neon, b: Neon) -> Neon = {
+            let signed = veorq_s32(a.ints(), vdupq_n_s32(0x8080_8080_u32 as i32));
+            Neon::of_ints(signed_dot(sum.ints(), signed, b.ints()))
+        };
     }
 }

@@ -2,6 +2,7 @@
 
 use std::arch::x86_64::*;
 
+use super::ints::{Dot, Ints};
 use super::{Simd, intrinsics, operators};
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
@@ -169,5 +170,123 @@ where
     unsafe fn store_partial(self, to: *mut f32, count: usize) {
         // SAFETY: lanes outside the mask are not written.
         unsafe { _mm512_mask_storeu_ps(to, (1 << count) - 1, self.0) }
+    }
+}
+
+impl Ints for Avx2 {
+    intrinsics! {
+        fn to_floats(self) -> Self = Self(_mm256_cvtepi32_ps(self.ints()));
+        fn to_ints(self) -> Self = Self::of_ints(_mm256_cvtps_epi32(self.0));
+        fn at_least(self, low: Self) -> Self = self.max(low);
+        fn mul_ints(self, other: Self) -> Self = Self::of_ints(_mm256_mullo_epi32(self.ints(), other.ints()));
+        fn field(self, shift: u32, mask: i32) -> Self = {
+            let shifted = _mm256_srlv_epi32(self.ints(), _mm256_set1_epi32(shift as i32));
+            Self::of_ints(_mm256_and_si256(shifted, _mm256_set1_epi32(mask)))
+        };
+        fn sub_bytes(self, other: Self) -> Self = Self::of_ints(_mm256_sub_epi8(self.ints(), other.ints()));
+        fn permute(self, indices: Self) -> Self = Self(_mm256_permutevar8x32_ps(self.0, indices.ints()));
+        fn pick(self, table: &[f32; 16]) -> Self = {
+            let (low, high) = (Self::read(table).permute(self), Self::read(&table[8..]).permute(self));
+            Self(_mm256_blendv_ps(low.0, high.0, Self::of_ints(_mm256_slli_epi32::<28>(self.ints())).0))
+        };
+        fn add_narrow_products(self, a: Self, b: Self) -> Self = {
+            let pairs = _mm256_maddubs_epi16(a.ints(), b.ints());
+            Self::of_ints(add_pair_products(self.ints(), pairs, _mm256_set1_epi16(1)))
+        };
+    }
+
+    #[inline(always)]
+    unsafe fn load_bytes(from: *const u8, count: usize) -> Self {
+        // SAFETY: each branch reads only what the caller vouches for.
+        unsafe {
+            let word = match count {
+                8.. => from.cast::<i64>().read_unaligned(),
+                _ => (0..count).fold(0, |word, at| word | i64::from(*from.add(at)) << (8 * at)),
+            };
+            Self::of_ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(word)))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_bytes(self, to: *mut u8, count: usize) {
+        // SAFETY: each branch writes only what the caller vouches for.
+        unsafe {
+            let (low, high) =
+                (_mm256_castsi256_si128(self.ints()), _mm256_extracti128_si256::<1>(self.ints()));
+            let shorts = _mm_packs_epi32(low, high);
+            let word = _mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts));
+            match count {
+                8.. => to.cast::<i64>().write_unaligned(word),
+                _ => to.copy_from_nonoverlapping(word.to_le_bytes().as_ptr(), count),
+            }
+        }
+    }
+}
+
+impl<const VNNI: bool> Ints for Wide<VNNI>
+where
+    Self: Simd,
+{
+    intrinsics! {
+        fn to_floats(self) -> Self = Self(_mm512_cvtepi32_ps(self.ints()));
+        fn to_ints(self) -> Self = Self::of_ints(_mm512_cvtps_epi32(self.0));
+        fn at_least(self, low: Self) -> Self = self.max(low);
+        fn mul_ints(self, other: Self) -> Self = Self::of_ints(_mm512_mullo_epi32(self.ints(), other.ints()));
+        fn field(self, shift: u32, mask: i32) -> Self = {
+            let shifted = _mm512_srlv_epi32(self.ints(), _mm512_set1_epi32(shift as i32));
+            Self::of_ints(_mm512_and_si512(shifted, _mm512_set1_epi32(mask)))
+        };
+        fn sub_bytes(self, other: Self) -> Self = Self::of_ints(_mm512_sub_epi8(self.ints(), other.ints()));
+        fn permute(self, indices: Self) -> Self = Self(_mm512_permutexvar_ps(indices.ints(), self.0));
+        fn pick(self, table: &[f32; 16]) -> Self = Self::read(table).permute(self);
+        fn add_narrow_products(self, a: Self, b: Self) -> Self = {
+            let pairs = Self::of_ints(_mm512_maddubs_epi16(a.ints(), b.ints()));
+            self.add_pair_products(pairs, Self::splat_int(0x0001_0001))
+        };
+    }
+
+    #[inline(always)]
+    unsafe fn load_bytes(from: *const u8, count: usize) -> Self {
+        // SAFETY: lanes outside the mask are not read.
+        unsafe {
+            Self::of_ints(_mm512_cvtepu8_epi32(match count {
+                16.. => _mm_loadu_si128(from.cast()),
+                _ => _mm_maskz_loadu_epi8((1 << count) - 1, from.cast()),
+            }))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_bytes(self, to: *mut u8, count: usize) {
+        // SAFETY: lanes outside the mask are not written.
+        unsafe {
+            let bytes = _mm512_cvtepi32_epi8(self.ints());
+            match count {
+                16.. => _mm_storeu_si128(to.cast(), bytes),
+                _ => _mm_mask_storeu_epi8(to.cast(), (1 << count) - 1, bytes),
+            }
+        }
+    }
+}
+
+impl Dot for Avx512Vnni {
+    type V = Self;
+    const PER_WORD: usize = 4;
+    const ROOMY: bool = true;
+
+    intrinsics! {
+        fn dot(sum: Self, a: Self, b: Self) -> Self = Self::of_ints(_mm512_dpbusd_epi32(sum.ints(), a.ints(), b.ints()));
+    }
+}
+
+pub struct AvxVnni;
+
+impl Dot for AvxVnni {
+    type V = Avx2;
+    const PER_WORD: usize = 4;
+    const ROOMY: bool = false;
+
+    intrinsics! {
+        fn dot(sum: Avx2, a: Avx2, b: Avx2) -> Avx2 = Avx2::of_ints(_mm256_dpbusd_avx_epi32(sum.ints(), a.ints(), b.ints()));
     }
 }
