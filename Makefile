@@ -37,9 +37,11 @@ test-burn test-install: test-%: $(VENV)/test.done
 
 # The lowest versions that tynx-core declares, put ahead of the environment's own.
 test-oldest: $(VENV)/test.done
-	$(PIP) --upgrade --no-deps --target $(VENV)/oldest numpy==1.26.0 pluggy==1.5.0 safetensors==0.4.0
+	$(PIP) --upgrade --no-deps --target $(VENV)/oldest numpy==1.26.0 pluggy==1.5.0 safetensors==0.4.0 \
+	    ml_dtypes==0.5.4
 	PYTHONPATH=$(VENV)/oldest $(BIN)/python -m pytest tests/tensor/test_tensor_behaviour.py \
 	    tests/tensor/test_against_numpy.py tests/core/test_autograd.py \
+	    tests/tensor/test_script_idioms.py tests/training/test_pytorch_files.py \
 	    tests/training/test_saving.py tests/training/test_data_loading.py $(ARGS)
 
 test-neon: $(VENV)/tools.done

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from benchmarks import inference, quantized, training
+from benchmarks import eager, inference, quantized, training
 from benchmarks.measure import Row
 
 
@@ -33,6 +33,7 @@ ROWS = [
     _onnx("distilgpt2", 1.2, inference.run, "distilgpt2", 1),
     _onnx("silero-vad", None, inference.run, "silero-vad", 1),
     *quantized.ROWS,
+    *eager.ROWS,
     Row(
         "eager-chain",
         partial(inference.eager_chain, "tynx"),

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
         UnsupportedOperatorError,
     )
     from tynx_onnx._ir.interface import ValueInfo
+    from tynx_onnx._language.model import LanguageModel
     from tynx_onnx._operators._binding.registry import register_operator
+    from tynx_onnx._quantize.quantizing import quantize
     from tynx_onnx._reading.preprocess import preprocess
     from tynx_onnx._runtime.session import ModelMetadata, Session
     from tynx_onnx._training.loading import load, load_onnx
@@ -28,6 +30,7 @@ __all__ = [
     "ConversionError",
     "ExportError",
     "InvalidModelError",
+    "LanguageModel",
     "Model",
     "ModelMetadata",
     "NotTrainableError",
@@ -42,6 +45,7 @@ __all__ = [
     "load",
     "load_onnx",
     "preprocess",
+    "quantize",
     "register_operator",
 ]
 
@@ -53,6 +57,7 @@ _HOMES = {
     "ConversionError": "_ir.errors",
     "ExportError": "_ir.errors",
     "InvalidModelError": "_ir.errors",
+    "LanguageModel": "_language.model",
     "Model": "_training.model",
     "ModelMetadata": "_runtime.session",
     "NotTrainableError": "_ir.errors",
@@ -67,6 +72,7 @@ _HOMES = {
     "load": "_training.loading",
     "load_onnx": "_training.loading",
     "preprocess": "_reading.preprocess",
+    "quantize": "_quantize.quantizing",
     "register_operator": "_operators._binding.registry",
 }
 

@@ -43,7 +43,7 @@ class Capture:
     ) -> None:
         self.device, self.scope, self.guards = trace.device, trace.scope, trace.guards
         self.tree, self.results, self.repeats = tree, outcome.results, outcome.repeats
-        self.backward, self.pinned = backward, trace.pinned
+        self.backward, self.pinned, self.is_simplified = backward, trace.pinned, simplify
         self.assignments, self.host_effects = trace.assignments, trace.host_effects
 
         positions = {

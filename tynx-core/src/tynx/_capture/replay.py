@@ -13,6 +13,7 @@ from tynx._capture.evaluation import evaluate
 from tynx._capture.gradients import CompiledBackward, CompiledNode
 from tynx._capture.lowering import compile_program, run
 from tynx._capture.program import Program, Value, used_values
+from tynx._capture.quantized import with_integers
 from tynx._dim import substitute
 from tynx._engine.aliasing import assign, copy_of
 from tynx._engine.dispatch import buffer_of
@@ -38,6 +39,7 @@ class Plan:
     """
 
     def __init__(self, capture: Capture) -> None:
+        capture = with_integers(capture) if capture.is_simplified else capture
         self.capture, program = capture, capture.program
         self.derived = Derived(program.ops, program.outputs, capture.fixed, capture.device)
         ops = Program([*program.inputs, *self.derived.values], program.outputs).ops

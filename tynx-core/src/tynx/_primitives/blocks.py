@@ -34,6 +34,11 @@ def _expect_weight(depth: int, codes: Operand, scales: Operand, *more: Operand, 
         expect_shape("zero points", more[0], scales.shape)
 
 
+def _dequantize_rule(*weight: Operand, bits: int, depth: int) -> Result:
+    _expect_weight(depth, *weight, bits=bits)
+    return (weight[0].shape[0], depth), common_dtype(FLOAT, weight[1])
+
+
 def _product_rule(x: Operand, *weight: Operand, bits: int, rounds: bool) -> Result:
     expect_rank("an input", x, 1)
     _expect_weight(x.shape[-1], *weight, bits=bits)
@@ -85,6 +90,7 @@ def _input_gradient(g: Tensor, y: Tensor, x: Tensor, *weight: Tensor, **settings
     return matmul_blocks_input_grad(g, *weight, bits=settings["bits"], depth=x.shape[-1])
 
 
+dequantize_blocks = Primitive("dequantize_blocks", _dequantize_rule, decomposition=_weight)
 matmul_blocks: Primitive = Primitive(
     "matmul_blocks",
     _product_rule,

@@ -68,11 +68,12 @@ def _dynamic_rule(x: Operand) -> list[Result]:
 
 
 def _quantize_dynamic(x: Tensor) -> list[Tensor]:
-    x, axes = x.detach(), tuple(range(x.ndim))
+    x = x.detach()
+    every, axes = x.unsqueeze(0), tuple(range(x.ndim + 1))
     low = high = zeros_as(x, ())
     if all(size != 0 for size in x.shape):
-        low = min_(x, axes=axes, keepdims=False).minimum(low)
-        high = max_(x, axes=axes, keepdims=False).maximum(high)
+        low = min_(every, axes=axes, keepdims=False).minimum(low)
+        high = max_(every, axes=axes, keepdims=False).maximum(high)
     scale = keep_where(high != low, (high - low) / 255, 1)
     zero = round_(saturated(-low / scale, 0, 255)).to(_dtypes.uint8)
     return [quantize(x, scale, zero, low=0, high=255, dtype=_dtypes.uint8), scale, zero]

@@ -7,7 +7,7 @@ Call one with tensors by position and settings by name. It neither promotes nor 
 from tynx._engine.primitive import PRIMITIVES
 from tynx._primitives.activation import gelu, log_softmax, relu, sigmoid, softmax
 from tynx._primitives.attention import attention
-from tynx._primitives.blocks import matmul_blocks
+from tynx._primitives.blocks import dequantize_blocks, matmul_blocks
 from tynx._primitives.convolution import conv, conv_input_grad
 from tynx._primitives.decoder import causal_attention, rms_norm, rotary
 from tynx._primitives.elementwise import (
@@ -91,6 +91,7 @@ __all__ = [
     "cos",
     "cumsum",
     "dequantize",
+    "dequantize_blocks",
     "div",
     "eq",
     "erf",

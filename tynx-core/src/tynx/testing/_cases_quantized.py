@@ -84,7 +84,7 @@ def _quantize_dynamic(name: str, draw: Source) -> Iterator[Case]:
         steps.flat[1] = low or high
         steps.flat[-1] = high or low
         yield case(name, value(steps / 4, "float32"))
-    for x in (np.zeros((2, 3)), np.zeros((0, 3)), [2.0]):
+    for x in (np.zeros((2, 3)), np.zeros((0, 3)), 2.0):
         yield case(name, value(x, "float32"))
 
 

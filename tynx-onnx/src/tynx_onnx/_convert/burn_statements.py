@@ -251,7 +251,9 @@ class BurnBody(Body):
         name = "clamp" if len(texts) == 2 else f"clamp_{next(iter(texts))}"
         return self._method(x, name, *texts.values())
 
-    def _write_quantize(self, statement: Statement, x: Value, zero: Value, **bounds: float) -> Code:
+    def _write_round_to_codes(
+        self, statement: Statement, x: Value, zero: Value, **bounds: float
+    ) -> Code:
         text, number = self._method(x, "round").text, self._number(zero)
         if not number or number.text != "0.0":
             text = f"({text} + {number.text if number else self._aligned(zero, statement)})"

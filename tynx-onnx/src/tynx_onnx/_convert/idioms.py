@@ -1,6 +1,6 @@
 """Rules that give statements the form in which people write them.
 
-They add the statements `clamp`, `leaky_relu`, `ne`, `quantize`, `relu6`, `select`, `silu` and
+They add the statements `clamp`, `leaky_relu`, `ne`, `relu6`, `round_to_codes`, `select`, `silu` and
 `wrap`, and leave each number that an elementwise statement reads as a 0-d `full`.
 """
 
@@ -19,7 +19,7 @@ from tynx_onnx._convert.network import Network, Rewriter, becomes, rewrite
 
 BROADCASTING = frozenset(
     {"add", "sub", "mul", "div", "rem", "pow", "atan2", "maximum", "minimum", "where"}
-    | {"eq", "ne", "lt", "le", "shift_left", "shift_right"}
+    | {"eq", "ne", "lt", "le", "shift_left", "shift_right", "round_to_codes"}
     | {"bitwise_and", "bitwise_or", "bitwise_xor"}
 )
 MOVES = ("reshape", "permute", "expand", "flip", "slice", "select")
@@ -30,10 +30,17 @@ _Result = Statement | Value | None
 def simplify(network: Network, is_whole: Callable[[Network, Statement], bool]) -> None:
     """Decompose the optional primitives that a target lacks, and find the idioms."""
     tighten_sizes(network)
-    rewrite(network, recurrent_loop, decomposing(is_whole), recurrent_weights, _wide_attention)
+    rewrite(
+        network,
+        recurrent_loop,
+        _quantize,
+        decomposing(is_whole),
+        recurrent_weights,
+        _wide_attention,
+    )
     tighten_sizes(network)
     rules = [_stored_movement, _reshape, _permute, _numbers, _neutral, _select, _unpacked]
-    rules += [_wrap, _needless_wrap, _activation, _quantize, _ne]
+    rules += [_wrap, _needless_wrap, _activation, _ne]
     rules += [_linear_between_reshapes, _column_product, _bias]
     # A second round sees which values the first has left with a single reader.
     for _ in range(2):
@@ -232,28 +239,14 @@ def _activation(rewriter: Rewriter, statement: Statement) -> _Result:
 
 
 def _quantize(rewriter: Rewriter, statement: Statement) -> _Result:
-    """QuantizeLinear's rounding and saturation, with the gradient passed straight through."""
-
-    def detached(value: Value) -> Value | None:
-        detach = rewriter.maker(value, "stop_gradient")
-        return detach and detach.inputs[0]
-
-    correction = rewriter.maker(statement.inputs[1], "where") if statement.name == "sub" else None
-    limited = correction and detached(statement.inputs[0])
-    clamp = limited and rewriter.maker(limited, "clamp")
-    if not correction or not clamp or None in clamp.settings.values():
+    """Whole, so that the gradient still passes straight through the rounding."""
+    if statement.name != "quantize" or statement.settings["dtype"] != statement.inputs[0].dtype:
         return None
-    inside, nothing = map(rewriter.maker, correction.inputs, ("eq", "sub"))
-    if not inside or not nothing or inside.inputs != (limited, clamp.inputs[0]):
-        return None
-    x, shift = nothing.inputs[1], rewriter.maker(clamp.inputs[0], "add")
-    rounded = rewriter.maker((shift or clamp).inputs[0], "round")
-    if not rounded or detached(rounded.inputs[0]) is not x or detached(nothing.inputs[0]) is not x:
-        return None
-    if not _is(rewriter.number(correction.inputs[2]), 0):
-        return None
-    zero = shift.inputs[1] if shift else rewriter.scalar(0.0, x.dtype)
-    return becomes(statement, "quantize", [x, zero], **clamp.settings)
+    (x, scale, zero), bounds = statement.inputs, statement.settings
+    steps = Value(x.shape, x.dtype, x.owner)
+    rewriter.add(Statement("div", (x, scale), (steps,), {}, statement.label))
+    low, high = float(bounds["low"]), float(bounds["high"])
+    return becomes(statement, "round_to_codes", [steps, zero], min=low, max=high)
 
 
 def _ne(rewriter: Rewriter, statement: Statement) -> _Result:

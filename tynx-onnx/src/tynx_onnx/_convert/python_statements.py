@@ -208,7 +208,9 @@ class PythonBody(Body):
             return self._method(x, "clamp", texts["min"], texts["max"])
         return self._method(x, "clamp", **texts)
 
-    def _write_quantize(self, statement: Statement, x: Value, zero: Value, **bounds: float) -> Code:
+    def _write_round_to_codes(
+        self, statement: Statement, x: Value, zero: Value, **bounds: float
+    ) -> Code:
         texts = [self._number_or_tensor(zero), *map(repr, bounds.values())]
         return call("quantize", self.operand(x), *(text.removesuffix(".0") for text in texts))
 

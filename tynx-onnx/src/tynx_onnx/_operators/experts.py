@@ -15,9 +15,9 @@ from tynx.extend.graph import is_tracing
 from tynx.extend.primitives import gather, index_add, softmax, take
 from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.activations import gelu, swish
+from tynx_onnx._operators.block_weights import mat_mul_n_bits
 from tynx_onnx._operators.common import MICROSOFT, as_float, constant, expect_rank, reshaped
 from tynx_onnx._operators.gguf import fields
-from tynx_onnx._operators.microsoft_quantization import mat_mul_n_bits
 from tynx_onnx._operators.selection import top_k
 
 _Kind: TypeAlias = Literal["relu", "relu2", "gelu", "silu", "identity", "swiglu", "geglu"]

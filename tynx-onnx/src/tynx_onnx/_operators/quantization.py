@@ -1,37 +1,40 @@
-"""Quantisation, and arithmetic on quantised integers."""
+"""Quantisation, and arithmetic on quantised integers.
+
+An operator on codes is `dequantize`, a float operation and `quantize`. Capture makes integer
+kernels of such groups, and a gradient passes straight through them. Codes therefore travel as
+floats, in a `Narrow`.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import tynx
 from tynx import Tensor
 from tynx.extend import arrays, primitives
-from tynx.extend.arrays import Window, keep_where, transposed, zeros_as
-from tynx.extend.primitives import matmul_integer, maximum, minimum, round_
+from tynx.extend.arrays import transposed, zeros_as
+from tynx.extend.primitives import matmul_integer
 from tynx.extend.sizes import replaced
-from tynx_onnx._ir.dtypes import dtype_name
+from tynx_onnx._ir.dtypes import bits, dtype_name
 from tynx_onnx._ir.values import Narrow
-from tynx_onnx._operators import reductions
 from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import (
     MICROSOFT,
     along,
     as_float,
     axis_of,
-    clamped,
+    constant,
     expanded,
+    moved,
     operand,
     reshaped,
     tensor_dtype,
 )
-from tynx_onnx._operators.convolution import conv_settings, kernel_of
-from tynx_onnx._operators.narrow import integer_range, narrowed, stored, straight_through
+from tynx_onnx._operators.convolution import conv, conv_settings, kernel_of
+from tynx_onnx._operators.narrow import integer_range, narrowed, stored
 from tynx_onnx._operators.windows import AutoPad, spatial_shape, window_over
-
-# float32 adds this many products of 8-bit differences without rounding.
-_EXACT_TERMS = 2**24 // 255**2
 
 
 def _is_single(values: Tensor) -> bool:
@@ -80,15 +83,24 @@ def quantize(
     divisor = stored(scale).detach()
     if precision or not divisor.dtype.is_floating_point:
         divisor = divisor.to(tensor_dtype(precision)) if precision else as_float(divisor)
-    steps = as_float(x.to(divisor.dtype) / per_element(divisor, x, axis, block_size))
-    zero = None
-    if zero_point is not None:
-        zero = per_element(stored(zero_point).detach().to(steps.dtype), x, axis, block_size)
+    step = per_element(divisor, x, axis, block_size)
+    zero = _zero_points(zero_point, as_float(divisor), x, axis, block_size)
     if dtype.startswith("float"):
-        return narrowed(steps if zero is None else steps + zero, dtype, bool(saturate))
-    rounded = round_(steps.detach()) if zero is None else round_(steps.detach()) + zero
-    limited = clamped(rounded, *integer_range(dtype))
-    return Narrow(straight_through(limited, steps, limited == rounded), dtype)
+        steps = as_float(x.to(step.dtype) / step)
+        return narrowed(steps if zero_point is None else steps + zero, dtype, bool(saturate))
+    x = x.to(step.dtype)
+    if step.dtype is not zero.dtype:  # 16-bit floats divide as they are, but can't hold every code.
+        x, step = as_float(x / step), operand(1, zero)
+    low, high = integer_range(dtype)
+    return Narrow(primitives.quantize(x, step, zero, low=low, high=high, dtype=x.dtype), dtype)
+
+
+def _zero_points(
+    given: Tensor | Narrow | None, like: Tensor, x: Tensor, axis: int, block_size: int
+) -> Tensor:
+    if given is None:
+        return operand(0, like)
+    return per_element(stored(given).detach().to(like.dtype), x, axis, block_size)
 
 
 @lowers("DequantizeLinear", since=10, gradient=(0, 1))
@@ -102,30 +114,51 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    factor = stored(scale)
+    codes, factor = stored(x), stored(scale)
     wide = as_float(factor)
-    steps = stored(x).to(wide.dtype)
-    if zero_point is not None:
-        zero = stored(zero_point).detach().to(wide.dtype)
-        steps = steps - per_element(zero, steps, axis, block_size)
-    y = steps * per_element(wide, steps, axis, block_size)
+    step = per_element(wide, codes, axis, block_size)
+    if _packs(x, wide, axis, block_size):
+        y = _from_blocks(x, wide, zero_point, axis_of(axis, 2))
+    else:
+        zero = _zero_points(zero_point, wide, codes, axis, block_size)
+        y = primitives.dequantize(codes, step, zero)
     return y.to(tensor_dtype(output_dtype) if output_dtype else factor.dtype)
 
 
-def requantized(steps: Tensor, zero_point: Tensor) -> Tensor:
-    """Multiples of a scale, as integers of the zero point's dtype."""
-    shifted = round_(steps) + reshaped(zero_point).float()
-    return clamped(shifted, *integer_range(zero_point.dtype)).to(zero_point.dtype)
+def _packs(x: Tensor | Narrow, scale: Tensor, axis: int, block_size: int) -> bool:
+    """Whether these are a matrix's integer codes in whole blocks, which a product reads packed."""
+    if block_size <= 0 or len(x.shape) != 2 or scale.ndim != 2 or block_size % 8:
+        return False
+    is_stored = stored(x).dtype in (tynx.int8, tynx.uint8)
+    return is_stored and x.shape[axis] % block_size == 0 and not _is_single(scale)
 
 
-@lowers("DynamicQuantizeLinear", since=11, gradient=False)
-def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    x, axes = x.detach(), tuple(range(x.ndim))
-    low = minimum(reductions.least(x, axes, False), operand(0, x))
-    high = maximum(reductions.greatest(x, axes, False), operand(0, x))
-    scale = keep_where(high != low, (high - low) / 255, 1)
-    zero_point = round_(clamped(-low / scale, 0, 255)).to(tynx.uint8)
-    return requantized(x / scale, zero_point), scale, zero_point
+def _from_blocks(
+    x: Tensor | Narrow, scale: Tensor, zero_point: Tensor | Narrow | None, axis: int
+) -> Tensor:
+    def by_row(values: Tensor) -> Tensor:
+        return values if axis == 1 else transposed(values)
+
+    width, low = bits(str(x.dtype)), integer_range(str(x.dtype))[0]
+    fields, scales = by_row(stored(x)).int() - low, by_row(scale)
+    (rows, depth), per_byte = fields.shape, 8 // width
+    fields = reshaped(fields, rows, scales.shape[1], depth // scales.shape[1] // per_byte, per_byte)
+    codes = (fields << constant(range(0, 8, width), fields)).sum(3).to(tynx.uint8)
+    zeros = zeros_as(scales) if zero_point is None else by_row(stored(zero_point))
+    zeros = (zeros.detach().int() - low).to(tynx.uint8)
+    return by_row(primitives.dequantize_blocks(codes, scales, zeros, bits=width, depth=depth))
+
+
+def requantize(y: Tensor, scale: Tensor, zero_point: Tensor | Narrow) -> Narrow:
+    """The result of an operator on codes, which has one scale."""
+    return quantize(y, reshaped(scale).float(), zero_point)
+
+
+@lowers("DynamicQuantizeLinear", since=11, gradient=(0,))
+def dynamic_quantize(x: Tensor) -> tuple[Narrow, Tensor, Tensor]:
+    _, scale, zero_point = primitives.quantize_dynamic.many(x)
+    codes = primitives.quantize(x, scale, zero_point.float(), low=0, high=255, dtype=x.dtype)
+    return Narrow(codes, "uint8"), scale, zero_point
 
 
 def _by_row(values: Tensor) -> Tensor:
@@ -154,7 +187,16 @@ def product_scale(a_scale: Tensor, b_scale: Tensor) -> Tensor:
     return _by_row(a_scale).float() * _by_column(b_scale).float()
 
 
-@lowers("QLinearMatMul", since=10, gradient=False)
+def product_operand(
+    codes: Tensor | Narrow, scale: Tensor, zero_point: Tensor | Narrow | None, is_left: bool
+) -> Tensor:
+    """A factor in floats, whose scales may go by the left one's rows or the right one's columns."""
+    spread, scale = _by_row if is_left else _by_column, scale.float()
+    zero = operand(0, scale) if zero_point is None else stored(zero_point).detach().float()
+    return primitives.dequantize(stored(codes), spread(scale), spread(zero))
+
+
+@lowers("QLinearMatMul", since=10, gradient=(0, 3))
 def quantized_product(
     a: Tensor | Narrow,
     a_scale: Tensor,
@@ -164,47 +206,9 @@ def quantized_product(
     b_zero: Tensor | Narrow,
     y_scale: Tensor,
     y_zero: Tensor | Narrow,
-) -> Tensor | Narrow:
-    operands = (a, b, a_zero, b_zero)
-    if any(x.dtype.startswith("float") for x in operands):
-        left, right, left_zero, right_zero = (stored(x).detach().float() for x in operands)
-        sums = (left - _by_row(left_zero)) @ (right - _by_column(right_zero))
-    else:
-        sums = integer_product(*(stored(x).to(x.dtype) for x in operands)).float()
-    steps = (sums * (product_scale(a_scale, b_scale) / reshaped(y_scale).float())).detach()
-    if y_zero.dtype.startswith("float"):
-        return narrowed(steps + reshaped(stored(y_zero).detach()), y_zero.dtype)
-    return requantized(steps, stored(y_zero).to(y_zero.dtype))
-
-
-def _float_conv(x: Tensor, w: Tensor, x_zero: Tensor, w_zero: Tensor, **settings: Any) -> Tensor:
-    """The sums of an integer convolution, to float32's precision."""
-    weight = w.float() - per_element(w_zero.float(), w, 0)
-    return round_(primitives.conv(x.float() - reshaped(x_zero).float(), weight, **settings))
-
-
-def _exact_conv(
-    x: Tensor, w: Tensor, x_zero: Tensor, w_zero: Tensor, window: Window, groups: int
-) -> Tensor:
-    """An integer convolution as a matrix product of its windows."""
-    size, rank, batch = x.shape[2:], x.ndim - 2, x.shape[0]
-    if groups < 1 or x.shape[1] != w.shape[1] * groups or w.shape[0] % groups:
-        raise ValueError(
-            f"expected a weight that suits {x.shape[1]} channels in {groups} groups, got shape "
-            f"{list(w.shape)}"
-        )
-    counts, x_zero = window.counts(size), reshaped(x_zero)
-    padded = map(sum, zip(size, window.pads_before, window.pads_after, strict=True))
-    canvas = expanded(x_zero, *x.shape[:2], *padded)
-    x = primitives.slice_assign(canvas, x, starts=(0, 0, *window.pads_before), steps=(1,) * x.ndim)
-    columns = window._replace(pads_before=(0,) * rank, pads_after=(0,) * rank).unfold(x)
-    terms, filters = math.prod(w.shape[1:]), w.shape[0] // groups
-    rows = transposed(reshaped(columns, batch, groups, terms, math.prod(counts)))
-    lead = (groups,) if groups > 1 else ()
-    if not _is_single(w_zero) and lead:
-        w_zero = reshaped(w_zero, groups, 1, filters)
-    sums = integer_product(rows, transposed(reshaped(w, *lead, filters, terms)), x_zero, w_zero)
-    return reshaped(transposed(sums), batch, w.shape[0], *counts)
+) -> Narrow:
+    y = product_operand(a, a_scale, a_zero, True) @ product_operand(b, b_scale, b_zero, False)
+    return requantize(y, y_scale, y_zero)
 
 
 @lowers("ConvInteger", since=10)
@@ -223,36 +227,47 @@ def integer_conv(
 ) -> Tensor:
     kernel = kernel_of(w, kernel_shape)
     window = window_over(spatial_shape(x), kernel, strides, pads, dilations, auto_pad)
-    x_zero = zeros_as(x, ()) if x_zero is None else x_zero
-    w_zero = zeros_as(w, ()) if w_zero is None else w_zero
-    if group > 1 and math.prod(w.shape[1:]) <= _EXACT_TERMS:
-        return _float_conv(x, w, x_zero, w_zero, **conv_settings(window, group)).int()
-    return _exact_conv(x, w, x_zero, w_zero, window, group)
+    x_zero = zeros_as(x, ()) if x_zero is None else reshaped(x_zero)
+    w_zero = zeros_as(w, ()) if w_zero is None else _by_column(w_zero)
+    return primitives.conv_integer(x, w, x_zero, w_zero, **conv_settings(window, group))
 
 
-@lowers("QLinearConv", since=10, gradient=False)
+def channels_first(function: Callable[[Tensor], Tensor], x: Tensor, channels_last: int) -> Tensor:
+    """`function` of an image that ONNX Runtime may have stored with its channels last."""
+    if not channels_last:
+        return function(x)
+    return moved(function(moved(x, x.ndim - 1, 1)), 1, x.ndim - 1)
+
+
+@lowers("QLinearConv", since=10, gradient=(0, 3, 8))
+@lowers("QLinearConv", domain=MICROSOFT, gradient=(0, 3, 8))
 def quantized_conv(
-    x: Tensor,
+    x: Tensor | Narrow,
     x_scale: Tensor,
     x_zero: Tensor,
-    w: Tensor,
+    w: Tensor | Narrow,
     w_scale: Tensor,
     w_zero: Tensor,
     y_scale: Tensor,
     y_zero: Tensor,
-    bias: Tensor | None = None,
+    bias: Tensor | Narrow | None = None,
     *,
     auto_pad: AutoPad = "NOTSET",
+    channels_last: int = 0,
     dilations: list[int] | None = None,
     group: int = 1,
     kernel_shape: list[int] | None = None,
     pads: list[int] | None = None,
     strides: list[int] | None = None,
-) -> Tensor:
-    kernel = kernel_of(w, kernel_shape)
-    window = window_over(spatial_shape(x), kernel, strides, pads, dilations, auto_pad)
-    sums = _float_conv(x, w, x_zero, w_zero, **conv_settings(window, group))
-    if bias is not None:
-        sums = sums + along(bias.float(), 1, sums.ndim)
-    factor = reshaped(x_scale) * per_element(w_scale, sums, 1) / reshaped(y_scale)
-    return requantized(sums * factor, y_zero)
+) -> Narrow:
+    weight = dequantize(w, w_scale, w_zero, axis=0)
+    offsets = None if bias is None else dequantize(bias, reshaped(x_scale) * w_scale, axis=0)
+
+    def convolved(image: Tensor) -> Tensor:
+        how: dict[str, Any] = {"dilations": dilations, "pads": pads, "strides": strides}
+        return conv(
+            image, weight, offsets, auto_pad=auto_pad, group=group, kernel_shape=kernel_shape, **how
+        )
+
+    y = channels_first(convolved, dequantize(x, x_scale, x_zero), channels_last)
+    return requantize(y, y_scale, y_zero)
