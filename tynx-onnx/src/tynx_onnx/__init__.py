@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tynx_onnx import backend as backend
     from tynx_onnx._convert.converting import convert
+    from tynx_onnx._convert.loading_back import load_converted
     from tynx_onnx._export.exporting import export
     from tynx_onnx._ir.errors import (
         ConversionError,
@@ -43,6 +44,7 @@ __all__ = [
     "convert",
     "export",
     "load",
+    "load_converted",
     "load_onnx",
     "preprocess",
     "quantize",
@@ -70,6 +72,7 @@ _HOMES = {
     "convert": "_convert.converting",
     "export": "_export.exporting",
     "load": "_training.loading",
+    "load_converted": "_convert.loading_back",
     "load_onnx": "_training.loading",
     "preprocess": "_reading.preprocess",
     "quantize": "_quantize.quantizing",

@@ -64,6 +64,7 @@ from tynx._primitives.quantization import dequantize, quantize, quantize_dynamic
 from tynx._primitives.random import random_uniform
 from tynx._primitives.recurrent import recurrent
 from tynx._primitives.reduction import argmax, argmin, argsort, cumsum, max_, min_, prod, sum_
+from tynx._primitives.selection import forest, suppress_boxes, top_k
 from tynx._primitives.sources import arange, full
 
 __all__ = [
@@ -99,6 +100,7 @@ __all__ = [
     "expand",
     "flip",
     "floor",
+    "forest",
     "full",
     "gather",
     "gelu",
@@ -145,7 +147,9 @@ __all__ = [
     "stop_gradient",
     "sub",
     "sum_",
+    "suppress_boxes",
     "take",
     "tanh",
+    "top_k",
     "where",
 ]
