@@ -10,14 +10,13 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from tynx import Tensor
-from tynx.extend.arrays import keep_where, slice_axis, transposed, zeros_as
+from tynx.extend.arrays import keep_where, slice_axis, transposed, unpacked, zeros_as
 from tynx.extend.graph import is_tracing
 from tynx.extend.primitives import gather, index_add, softmax, take
 from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.activations import gelu, swish
 from tynx_onnx._operators.block_weights import mat_mul_n_bits
 from tynx_onnx._operators.common import MICROSOFT, as_float, constant, expect_rank, reshaped
-from tynx_onnx._operators.gguf import fields
 from tynx_onnx._operators.selection import top_k
 
 _Kind: TypeAlias = Literal["relu", "relu2", "gelu", "silu", "identity", "swiglu", "geglu"]
@@ -150,6 +149,7 @@ def _packed_layer(
     bias: Tensor | None,
     zeros: Tensor | None,
     bits: Any,
+    accuracy_level: int,
 ) -> _Layer:
     if codes is None or scales is None:
         raise ValueError("expected the weights and the scales of each of the experts' layers")
@@ -161,18 +161,21 @@ def _packed_layer(
         blocks = scales.shape[2]
         weight = reshaped(codes[index], outputs, blocks, codes.shape[2] // blocks)
         given = x, weight, as_float(scales[index]), None if zeros is None else zeros[index]
-        return mat_mul_n_bits(*given, K=inputs, N=outputs, block_size=inputs // blocks, bits=bits)
+        sizes = {"K": inputs, "N": outputs, "block_size": inputs // blocks, "bits": bits}
+        return mat_mul_n_bits(*given, **sizes, accuracy_level=accuracy_level)
 
     def by_rows(x: Tensor, index: int) -> Tensor:
-        zero = 1 << (bits - 1) if zeros is None else fields(zeros[index], bits)[:outputs, None]
+        zero = 1 << (bits - 1) if zeros is None else unpacked(zeros[index], bits)[:outputs, None]
         return (
-            x @ transposed(fields(codes[index], bits).to(x.dtype) - zero) * scales[index].flatten()
+            x
+            @ transposed(unpacked(codes[index], bits).to(x.dtype) - zero)
+            * scales[index].flatten()
         )
 
     return _with_bias(by_blocks if scales.ndim == 3 and scales.shape[2] > 1 else by_rows, bias)
 
 
-@lowers("QMoE", domain=MICROSOFT, eager=True, ignores=("accuracy_level", "block_size"))
+@lowers("QMoE", domain=MICROSOFT, eager=True, ignores=("block_size",))
 def quantized_mixture_of_experts(
     x: Tensor,
     logits: Tensor,
@@ -190,6 +193,7 @@ def quantized_mixture_of_experts(
     zeros3: Tensor | None = None,
     router_weights: Tensor | None = None,
     *,
+    accuracy_level: int = 0,
     activation_alpha: float = 1.0,
     activation_beta: float = 0.0,
     activation_type: _Kind = "relu",
@@ -208,11 +212,11 @@ def quantized_mixture_of_experts(
 ) -> Tensor:
     chosen, bits = _chosen(x, logits, w1, k), expert_weight_bits
     layers = (
-        _packed_layer(w1, scales1, b1, zeros1, fc1_expert_weight_bits or bits),
-        _packed_layer(w2, scales2, b2, zeros2, fc2_expert_weight_bits or bits),
+        _packed_layer(w1, scales1, b1, zeros1, fc1_expert_weight_bits or bits, accuracy_level),
+        _packed_layer(w2, scales2, b2, zeros2, fc2_expert_weight_bits or bits, accuracy_level),
         None
         if w3 is None
-        else _packed_layer(w3, scales3, b3, zeros3, fc3_expert_weight_bits or bits),
+        else _packed_layer(w3, scales3, b3, zeros3, fc3_expert_weight_bits or bits, accuracy_level),
     )
     settings = activation_alpha, activation_beta, swiglu_limit, swiglu_fusion
     activation = _Activation(activation_type, *settings, swiglu_limit_after_activation)
