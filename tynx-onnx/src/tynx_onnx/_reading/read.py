@@ -132,6 +132,8 @@ class ModelFile:
     def _read_dense(self, tensor: TensorProto) -> NDArray[Any]:
         shape, dtype = checked_shape(tensor.dims), dtypes.dtype_name(tensor.data_type)
         size = -(-math.prod(shape) * dtypes.bits(dtype) // 8)
+        if tensor.HasField("segment"):
+            raise InvalidModelError("it is one segment of a tensor, which no runtime reads")
         entries = {entry.key: entry.value for entry in tensor.external_data}
 
         def check_length(length: int) -> None:
