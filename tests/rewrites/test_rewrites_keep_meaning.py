@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import tynx
-from support import random_rewrites
+from support import random_quantized, random_rewrites, random_sizes
 from support.small_models import assert_matches_ort, assert_same, ints, model, node, normal
 from tynx._capture.staged import Staged
 from tynx_onnx._operators._binding.registry import all_lowerings
@@ -28,6 +28,21 @@ def test_random_graphs_agree_with_eager_operations(family):
         except AssertionError as error:
             raise AssertionError(f"seed {seed}") from error
     assert seen >= RECOGNISED.get(family.__name__, set())
+
+
+def test_random_quantised_graphs_give_the_same_codes_on_integer_kernels():
+    seen = set()
+    for seed in range(150):
+        try:
+            seen |= random_quantized.check(seed)
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}") from error
+    assert seen >= {f"{kind}_quantized" for kind in ("conv", "matmul", "pool", "combine")}
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_one_graph_serves_sizes_that_it_has_not_seen(seed):
+    random_sizes.check(seed)
 
 
 def guarded_attention():
