@@ -9,7 +9,7 @@ from support.command_line import refusal, succeeds
 from support.conversion_cases import CASES
 from support.converted import assert_same, converted, run
 from support.small_models import mlp, model, node, normal, ort_run
-from tynx_onnx._convert.loading_back import load_converted
+from tynx.onnx import load_converted
 
 pytestmark = pytest.mark.filterwarnings("ignore:some weights of")
 

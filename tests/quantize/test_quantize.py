@@ -25,7 +25,7 @@ from support.quantizable import (
     weight,
 )
 from support.small_models import model, node, normal, ort_session
-from tynx_onnx._quantize.quantizing import quantize
+from tynx.onnx import quantize
 
 # Rounding 4-bit weights costs about 8% a layer, 8 bits about 1%, and 16 bits 0.02%.
 ERRORS = {"int8": 0.04, "int8-dynamic": 0.03, "int4": 0.2, "float16": 1e-3}
@@ -203,8 +203,9 @@ def test_float16_leaves_what_it_cannot_hold(out):
     assert kinds == {"ordinary_half": 10, "huge": 1, "tiny": 1, "indices": 1}
 
 
-def test_a_tied_head_is_stored_once(out):
-    proto, _ = language()
+@pytest.mark.parametrize("is_flipped", [False, True])
+def test_a_tied_head_is_stored_once(is_flipped, out):
+    proto, _ = language(is_flipped=is_flipped)
     for to in ("int8-dynamic", "int4"):
         quantize(proto, out, to)
         sizes = [len(tensor.raw_data) for tensor in onnx.load(out).graph.initializer]
@@ -285,7 +286,7 @@ def test_it_needs_no_onnx_runtime(out, tmp_path):
     onnx.save(mlp()[0], tmp_path / "float.onnx")
     script = (
         "import sys; sys.modules['onnxruntime'] = None; import numpy, tynx\n"
-        "from tynx_onnx._quantize.quantizing import quantize\n"
+        "from tynx.onnx import quantize\n"
         "quantize('float.onnx', 'small.onnx', calibration=[{'x': numpy.eye(70, dtype='f')}])"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

@@ -10,9 +10,11 @@ import pytest
 from PIL import Image
 from sklearn.datasets import load_digits
 
+from support import tiny_language_models
 from support.command_line import refusal, succeeds
 from support.quantizable import distance, mlp, related, weight
 from support.small_models import model, node, ort_run
+from tynx.onnx import LanguageModel
 
 DIGITS = Path(__file__).parents[2] / "examples/pretrained/mnist-8x8.onnx"
 
@@ -94,3 +96,24 @@ def test_a_refusal_is_one_line_and_changes_no_file(words, message):
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert message in refusal("quantize", "mlp.onnx", "-o", "small.onnx", *words)
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize("form", ["genai", "merged", "two files", "no cache"])
+def test_a_language_models_folder_gives_a_folder(form):
+    if form == "genai":
+        tiny_language_models.genai_folder(Path("float"))
+    else:
+        tiny_language_models.optimum_folder(Path("float"), form)
+    tiny_language_models.add_tokenizer(Path("float"))
+    Path("text.txt").write_text("the cat sat on the mat " * 8)
+    assert "absent.txt" in refusal("quantize", "float", "-o", "small", "--data", "absent.txt")
+    assert not Path("small").exists()
+    printed = succeeds("quantize", "float", "-o", "small", "--data", "text.txt").out
+    assert 0 < figures(printed, "error of logits")[1] < 10 and "present" not in printed
+    exact, small = map(LanguageModel, ["float", "small"])
+    ids = exact.encode("the cat sat")
+    assert (
+        small.encode("the cat sat") == ids
+        and len(list(small.generate(ids, 3, stop_tokens=()))) == 3
+    )
+    assert distance(small([ids]).numpy(), exact([ids]).numpy()) < 0.1

@@ -80,7 +80,7 @@ def ancient():
     return proto, feed
 
 
-def language(width=64):
+def language(width=64, is_flipped=False):
     """An embedding with a tied head, a table of its own, and a mask of the lowest float."""
     nodes = [
         node("Gather", "table ids", "a"),
@@ -101,6 +101,10 @@ def language(width=64):
         "query": weight(width, width),
         "mask": np.triu(np.full((16, 16), np.finfo(np.float32).min), 1),
     }
+    if is_flipped:  # The file holds the head's layout, and transposes that for the lookups.
+        nodes[-2:-1] = []
+        nodes[:0] = [node("Transpose", "head", "table"), node("Transpose", "turned", "other")]
+        weights |= {"head": weights.pop("table").T, "turned": weights.pop("other").T}
     proto = model(nodes, {"ids": ("int64", [2, 16])}, {"y": [2, 16, 300]}, weights)
     return proto, lambda seed: {"ids": np.random.default_rng(seed).integers(-300, 300, (2, 16))}
 
@@ -171,6 +175,7 @@ MODELS = {
     "opset 11": lambda: mlp(opset=11),
     "ancient": ancient,
     "language": language,
+    "flipped": lambda: language(is_flipped=True),
     "odd width": lambda: language(width=48),
     "scattered": scattered,
     "branching": branching,

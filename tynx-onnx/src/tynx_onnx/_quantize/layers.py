@@ -166,11 +166,11 @@ def find_weights(draft: Draft) -> list[Weight]:
             weight.layers.append(Layer(node, position, id(node) not in outer_ids, bias))
     for node in nodes:
         origin = constants.origin(input_at(node, 0)) if is_op(node, "Gather") else None
-        if origin and not origin[1] and attribute(node, "axis", 0) == 0:
-            name, shape = origin[0], draft.arrays[origin[0]].shape
+        if origin and attribute(node, "axis", 0) == 0:
+            name, shape, rows_axis = origin[0], draft.arrays[origin[0]].shape, int(origin[1])
             if len(shape) == 2 and min(shape) >= _MIN_TABLE_SIDE:
-                head = weights.get((name, "product", 0, 1))
-                (head or weight_for(name, "table", 1)).lookups.append(node)
+                head = weights.get((name, "product", rows_axis, 1))
+                (head or weight_for(name, "table", 1 - rows_axis)).lookups.append(node)
     # A constant with infinities is a mask, which no scale can hold.
     return [weight for weight in weights.values() if np.isfinite(weight.array).all()]
 

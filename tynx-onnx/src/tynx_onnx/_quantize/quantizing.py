@@ -24,7 +24,7 @@ from tynx_onnx._quantize.layers import Weight, find_weights
 from tynx_onnx._quantize.placement import place
 from tynx_onnx._quantize.plan import Plan
 from tynx_onnx._quantize.rounding import BLOCK, BLOCKS_4, BLOCKS_8, CHANNELS_8, Format, round_weight
-from tynx_onnx._quantize.sparing import spare_the_worst
+from tynx_onnx._quantize.sparing import could_spare, spare_the_worst
 from tynx_onnx._quantize.writing import PER_CHANNEL_OPSET, write_nodes
 from tynx_onnx._reading.preprocess import preprocess
 from tynx_onnx._reading.read import ModelFile, Source
@@ -174,7 +174,7 @@ def _to_integers(
         if weight not in plan.rounded:
             plan.rounded[weight] = round_weight(weight, formats[weight])
             progress("rounding weights", len(plan.rounded), len(chosen))
-    if data and observed:
+    if data and could_spare(plan):
         spare_the_worst(plan, measure_harm(plan, data))
 
     spared = [

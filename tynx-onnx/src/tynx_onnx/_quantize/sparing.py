@@ -17,10 +17,24 @@ _MIN_GAIN = 0.3
 """The share of the squared error that all the spared causes together must remove."""
 
 
+def could_spare(plan: Plan) -> bool:
+    """Whether measuring is worth its time. With 4 bits, only a small weight could be spared."""
+    growths = [_growth(plan, weight) for weight in plan.rounded if weight.observable]
+    return bool(growths) and (plan.to != "int4" or min(growths) <= _room(plan))
+
+
+def _growth(plan: Plan, weight: Weight) -> int:
+    return weight.array.nbytes - plan.rounded[weight].format.bytes_for(weight)
+
+
+def _room(plan: Plan) -> float:
+    return _MAX_GROWTH * sum(each.format.bytes_for(w) for w, each in plan.rounded.items())
+
+
 def spare_the_worst(plan: Plan, harms: Mapping[Cause, float]) -> None:
     ranked = sorted(harms, key=harms.__getitem__, reverse=True)
     total = remaining = sum(harms.values())
-    room = _MAX_GROWTH * sum(each.format.bytes_for(w) for w, each in plan.rounded.items())
+    room = _room(plan)
     grids, all_work = plan.placement().grids, sum(plan.work.values()) or 1
     spared: list[Cause] = []
     for cause in ranked:
@@ -30,10 +44,7 @@ def spare_the_worst(plan: Plan, harms: Mapping[Cause, float]) -> None:
         if not others or harm < _OUTSTANDING * (remaining - harm) / others:
             break
         if isinstance(cause, Weight):
-            growth, slowed = (
-                cause.array.nbytes - plan.rounded[cause].format.bytes_for(cause),
-                [cause],
-            )
+            growth, slowed = _growth(plan, cause), [cause]
         else:
             growth, slowed = 0, [w for w in plan.rounded if _reads(w, cause, grids)]
         # Float arithmetic is slower, so it must buy a larger share of the error than of the work.

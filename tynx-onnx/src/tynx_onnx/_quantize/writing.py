@@ -117,7 +117,7 @@ class _Writer:
 
     def _codes(self, weight: Weight, axis: int) -> str:
         # A tied head keeps the table's layout, so that the file holds it once.
-        stored_axis = weight.axis if weight.lookups else axis
+        stored_axis = 0 if weight.lookups and weight.layers else axis
         codes = weight.laid_out(self.plan.rounded[weight].codes, stored_axis)
         name = self._store(f"{weight.name}_quantized", codes, (weight, stored_axis))
         return name if axis == stored_axis else self._emit("Transpose", [name], perm=(1, 0))
@@ -183,9 +183,10 @@ class _Writer:
             inputs = [self._emit("Reshape", [codes, shape]), indices, scales]
             settings = {"bits": rounded.format.bits, "block_size": BLOCK, "quantize_axis": 1}
             return self._emit("GatherBlockQuantized", inputs, domain=_MICROSOFT, **settings)
-        rows = self._emit("Gather", [self._codes(weight, weight.axis), indices])
         if weight.kind == "table":
+            rows = self._emit("Gather", [self._codes(weight, 1), indices])
             return self._scaled(rows, weight, -1, 1)
+        rows = self._emit("Gather", [self._codes(weight, 0), indices])
         scales = self._emit("Gather", [self._scales(weight, 1), indices])
         y = self._emit("Mul", [self._emit("Cast", [rows], to=TensorProto.FLOAT), scales])
         return self._as_the_weight(y, weight)

@@ -11,9 +11,10 @@ _FORMATS = ("int8", "int8-dynamic", "int4", "float16")
 
 
 def add_to(commands: Any) -> None:
-    parser = command(commands, "quantize", "quantizing", "write a smaller, faster copy of a model")
+    summary, model = "write a smaller copy of a model", "an ONNX file, or a language model's folder"
+    parser = command(commands, "quantize", "quantizing", summary, model)
     add = parser.add_argument
-    add("-o", "--output", required=True, metavar="FILE", help="the ONNX file to write")
+    add("-o", "--output", required=True, metavar="PATH", help="the file or folder to write")
     add("--to", choices=_FORMATS, default="int8", help="the format (default int8)")
     add("--data", metavar="PATH", help=f"typical inputs, which int8 needs: {DATA_HELP}")
     add("--samples", type=count, default=128, metavar="N", help="how many to use (default 128)")
