@@ -12,9 +12,10 @@ from tynx.utils.data._numbers import MISSING, either_number, is_amount, is_numbe
 
 Verdict: TypeAlias = Literal["header", "unclear", "probably data", "data"]
 
+_NEVER_A_LABEL = re.compile(r"(class|label|target|category|species|id)(e?s)?")
 _USUAL_NAME = re.compile(
-    r"(class|label|target|tag|categor(y|ie)|species|name|id|text|sentence|question|answer|query"
-    r"|anchor|passage|review|score|file( ?name)?|image|path)(e?s)? ?\d?"
+    rf"({_NEVER_A_LABEL.pattern}|tag|name|text|sentence|question|answer|query|anchor|passage|review"
+    r"|score|file( ?name)?|image|path)s? ?\d?"
 )
 _ENOUGH_ROWS = 8
 _NAME_WORDS = 3
@@ -39,19 +40,20 @@ def judge(first: Sequence[str], rows: Sequence[Sequence[str]]) -> Verdict:
     numbers = [(x, cells) for x, cells, n in kinds if n and is_number(x)]
     labels = [(x, cells) for x, cells, n in kinds if not n and x]
     strangers = [(x, cells) for x, cells in labels if x not in cells]
-    is_named = any(is_usual_name(x) for x in [*words, *(x for x, _ in strangers)])
+    names = [*words, *(x for x, _ in strangers)]
     has_known_label = len(strangers) < len(labels)
 
     if not numbers:
         if words:  # Unless they are a sample's numbers with their units.
             return "unclear" if has_known_label and all(map(is_amount, words)) else "header"
-        if is_named:
+        if not any(numeric) and any(map(is_usual_name, names)):
             return "header"
         if has_known_label or any(numeric) or not below:
             return "data"
         return "header" if all(len(x.split()) <= _NAME_WORDS for x in first) else "unclear"
 
     signs = _signs_of_names(numbers)
+    is_named = any(_NEVER_A_LABEL.fullmatch(name_key(name)) for name in names)
     if is_named and signs and not has_known_label:
         return "header"
     if words or (is_named and not has_known_label):

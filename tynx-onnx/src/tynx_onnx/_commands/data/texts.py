@@ -136,7 +136,7 @@ class Texts:
             with files.replacing(model.with_name("tokenizer.json")) as stream:
                 stream.write(self._original.encode())
         elif found.read_bytes() not in (self.path.read_bytes(), self._original.encode()):
-            message = f"{found} is not the tuned model's tokenizer; use {self.path} with it"
+            message = f"{found} differs from {self.path}, with which the model was tuned"
             warnings.warn(message, stacklevel=1)
 
 
