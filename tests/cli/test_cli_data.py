@@ -9,7 +9,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
+import onnx
 import pytest
+from onnx import TensorProto, helper
 from PIL import Image
 
 import tynx
@@ -90,7 +92,7 @@ def test_one_output_stays_one_for_two_classes(sigmoid):
 )
 def test_labels_are_saved_as_they_are_written(labels, saved):
     given(3, labels * 40)
-    tune("rows.csv", "--epochs", 1, *["--task", "classification"] * ("1.1" in labels))
+    tune("rows.csv", "--epochs", 1, *["--task", "classification"] * ("2" in labels))
     assert recorded("labels") == saved
 
 
@@ -178,3 +180,41 @@ def test_feeds_of_images_and_of_texts():
     assert len(feeds(write("text-classes"))) == 300
     Path("lines.txt").write_text("where is the parcel\n\nhello , my refund is wrong\n")
     assert [x["attention_mask"].sum() for x in feeds("lines.txt")] == [4, 6]
+
+
+class Decision(nn.Module):
+    def forward(self, scores):
+        return scores.softmax(1).argmax(1)
+
+
+def test_a_model_that_gives_only_its_decision_trains_and_still_does():
+    given(5, X.argmax(1), Decision())
+    tune("rows.csv", "--lr", 0.3)
+    (output,) = onnx.load("tuned.onnx").graph.output
+    accuracy = np.mean(answers(X) == X.argmax(1))
+    assert output.name == "output" and accuracy > 0.9
+    assert measured("rows.csv") == {"accuracy": accuracy}
+
+
+def test_evaluate_takes_a_model_as_scikit_learn_exports_it():
+    names, ml = ["c", "a", "b"], {"domain": "ai.onnx.ml"}
+    weights = {"coefficients": np.eye(3).ravel(), "intercepts": [0.0, 0.0, 0.5]}
+    nodes = [
+        helper.make_node(
+            "LinearClassifier", ["x"], ["y", "z"], classlabels_strings=names, **weights, **ml
+        ),
+        helper.make_node("ZipMap", ["z"], ["p"], classlabels_strings=names, **ml),
+    ]
+    table = helper.make_map_type_proto(TensorProto.STRING, helper.make_tensor_type_proto(1, []))
+    outputs = [
+        helper.make_tensor_value_info("y", TensorProto.STRING, [None]),
+        helper.make_value_info("p", helper.make_sequence_type_proto(table)),
+    ]
+    graph = helper.make_graph(
+        nodes, "g", [helper.make_tensor_value_info("x", 1, [None, 3])], outputs
+    )
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("ai.onnx.ml", 1)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), "tuned.onnx")
+    labels = np.array(names)[X.argmax(1)]
+    np.savez("rows.npz", x=X, y=labels)
+    assert measured("rows.npz") == {"accuracy": np.mean(answers(X) == labels)}

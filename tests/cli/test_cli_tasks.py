@@ -63,6 +63,9 @@ def test_regression_answers_in_the_datas_units_and_can_be_tuned_again():
     }
     assert measured("houses.csv", "--plot", "result.svg") == pytest.approx(expected, rel=1e-3)
     assert "predicted price" in words_drawn()
+    rows = ([*row[::-1], "checked"] for row in read_rows("houses.csv"))
+    write_rows("mirrored.csv", ["price", "distance", "age", "size", "remark"], rows)
+    assert measured("mirrored.csv") == measured("houses.csv")
 
     shutil.copy("tuned.onnx", "model.onnx")
     again = tune("houses.csv", "--freeze", "--epochs", 2, "--lr", 1e-4)
@@ -79,7 +82,7 @@ def test_regression_of_two_targets_of_unlike_sizes(ending):
     write_rows("rows.csv", ["a", "b", "c", "tiny", "huge"], np.c_[x, y])
     tune("rows.csv", *QUICK)
     assert metrics.r2_score(y, answers(x), multioutput="raw_values").min() > 0.9
-    assert measured("rows.csv", "--label", "huge,tiny")["R2"] > 0.9
+    assert measured("rows.csv", "--label", "huge,tiny") == measured("rows.csv")
 
 
 def test_a_regressor_that_knows_its_units_keeps_its_graph():

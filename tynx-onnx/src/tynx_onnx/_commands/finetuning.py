@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 from pathlib import Path
 
 from tynx.extend import files
@@ -55,6 +56,8 @@ def finetune(arguments: argparse.Namespace) -> int:
         task.network.merge_adapters()
         after = task.score(task.results(held or train, arguments.batch_size))
         facts = {"task": task.name, "preprocessing": task.data.preprocessing, **task.finish()}
+        if task.data.columns and task.data.texts is None:
+            facts["features"] = json.dumps(task.data.columns)
         task.network.save(arguments.output, facts)
         if task.data.texts is not None:
             task.data.texts.keep_beside(output)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ from functools import partial
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
+from onnx import NodeProto
 
 import tynx
 from tynx import Tensor, lora, nn
@@ -60,6 +62,8 @@ class Network(nn.Module):
         self._output = arguments.logits or _usual_output(self.model.get_outputs())
         if self._output not in self.model.outputs:
             raise ValueError(unknown_name("output", self._output, self.model.outputs))
+        self._is_inner = self._expose_scores()
+        """Whether the output is a tensor that the file keeps to itself."""
         self.ending = self._ending()
         """The last operator that changes the output's values."""
         self.shape: tuple[int, ...] = ()
@@ -77,6 +81,14 @@ class Network(nn.Module):
     def metadata(self) -> dict[str, str]:
         return {entry.key: entry.value for entry in self.model._imported.proto.metadata_props}
 
+    def recorded(self, key: str) -> list[str]:
+        """The names in the metadata under this key, if that is a JSON list."""
+        try:
+            names = json.loads(self.metadata.get(key, ""))
+        except ValueError:
+            return []
+        return list(map(str, names)) if isinstance(names, list) else []
+
     @property
     def width(self) -> int:
         """How many numbers the model gives for a sample."""
@@ -87,12 +99,36 @@ class Network(nn.Module):
         nodes = self.model._imported.graph.walk()
         return not self._keeps_statistics and any(n.op_type == "BatchNormalization" for n in nodes)
 
-    def _ending(self) -> str:
+    def _last_node(self, name: str) -> NodeProto:
+        """The last that changes this tensor's values, or an empty one if none does."""
         producers = Editor(self.model._imported.proto).producers
-        last = producers.get(self._output)
+        last = producers.get(name)
         while last is not None and last.op_type in _KEEPING_VALUES:
             last = producers.get(last.input[0])
-        return "" if last is None else last.op_type
+        return last or NodeProto()
+
+    def _ending(self) -> str:
+        return self._last_node(self._output).op_type
+
+    def _expose_scores(self) -> bool:
+        """A model that gives only its decision is judged by the scores that it decides from."""
+        nodes = map(self._last_node, [self._output, *self.model.outputs])
+        decision = next((node for node in nodes if node.op_type in ("ArgMax", "ZipMap")), None)
+        if self.output.dtype in FLOATS or decision is None:
+            return False
+        self._output = decision.input[0]
+        if self._output in self.model.outputs:
+            return False
+        self.model._edit(lambda draft: endings.expose(draft.proto, self._output))
+        return True
+
+    @property
+    def own_classes(self) -> list[str]:
+        """Those that a model from scikit-learn names in its graph."""
+        nodes = self.model._imported.proto.graph.node
+        listed = (x for node in nodes for x in node.attribute if x.name.startswith("classlabels_"))
+        lists = ([*map(str, x.ints), *(name.decode() for name in x.strings)] for x in listed)
+        return next(lists, [])
 
     # Running
 
@@ -249,6 +285,8 @@ class Network(nn.Module):
 
     def save(self, path: str, facts: Mapping[str, str | None]) -> None:
         """A fact that is empty stays as the file had it, and one that is None is removed."""
+        if self._is_inner:
+            self.model._edit(lambda draft: endings.conceal(draft.proto, self._output))
         entries = self.model._imported.proto.metadata_props
         retain(entries, lambda entry: facts.get(entry.key, "") == "")
         for key, value in facts.items():

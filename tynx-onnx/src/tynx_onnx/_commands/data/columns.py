@@ -65,9 +65,13 @@ def _are_flags(table: Table, columns: Sequence[int]) -> bool:
 
 def of_numbers(table: Table, arguments: argparse.Namespace, wanted: Wanted) -> Columns:
     samples, labels = _chosen(table, arguments, _LABEL)
-    rest = [column for column in table.data_columns() if column not in samples + labels]
+    known = [found[0] for found in map(table.find, wanted.features) if len(found) == 1]
+    if table.has_header and len(set(known) - set(labels)) == len(wanted.features):
+        samples = samples or known
     sizes = [size if isinstance(size, int) else 0 for size in wanted.inputs[0].shape[1:]]
     takes = math.prod(sizes) if sizes else 0
+    rest = [column for column in table.data_columns() if column not in samples + labels]
+    rest = _without_remarks(table, rest, (0 if samples else takes) + (not labels))
     is_list = any(table.columns[column][0].startswith("[") for column in rest[:1])
     spare = len(rest) - (0 if samples else 1 if is_list else takes)
     if wanted.output is None and not labels:
@@ -133,8 +137,15 @@ def of_images(table: Table, arguments: argparse.Namespace, wanted: Wanted) -> Co
 
 
 def _unclaimed(table: Table, claimed: Sequence[int]) -> list[int]:
-    free = (column for column in table.data_columns() if column not in claimed)
-    return [column for column in free if not _BOOKKEEPING.fullmatch(table.names[column])]
+    free = [column for column in table.data_columns() if column not in claimed]
+    free = [column for column in free if not _BOOKKEEPING.fullmatch(table.names[column])]
+    return _without_remarks(table, free, 2 - len(claimed))
+
+
+def _without_remarks(table: Table, columns: list[int], needed: int) -> list[int]:
+    """Drop the columns that have one text in every row, if enough others remain."""
+    varied = [c for c in columns if len(set(table.columns[c])) > 1 or table.is_numeric(c)]
+    return varied if len(varied) >= needed else columns
 
 
 def _repeats(table: Table, column: int) -> bool:

@@ -27,6 +27,8 @@ class Wanted(NamedTuple):
     output: ValueInfo | None = None
     """What labels are compared with. Without one, none are needed."""
     task: str | None = None
+    features: Sequence[str] = ()
+    """The columns of numbers that the model was tuned on, in its order."""
 
 
 @dataclass
@@ -40,8 +42,8 @@ class Data:
     texts: Texts | None = None
     preprocessing: str = ""
     """What is done to an image or a text, and so must be done to those that the model gets."""
-    origin: str = ""
-    """Which of a table's columns the texts are in."""
+    columns: Sequence[str] = ()
+    """The names of the table's columns that hold the samples."""
 
 
 def fixed_batch(info: ValueInfo) -> int | None:

@@ -70,8 +70,8 @@ def from_table(arguments: argparse.Namespace, wanted: Wanted) -> Data:
         data = from_arrays([features.astype(np.float32)], arguments, inputs, len(table.lines))
     if chosen and wanted.output is not None:
         data.labels = _labels(table, chosen, wanted)
-    if has_texts:
-        data.origin = f"texts from {_described(table, samples)}"
+    if table.has_header and not has_images:
+        data.columns = [table.names[column] for column in samples]
     return data
 
 
@@ -135,9 +135,13 @@ def _lists(table: Table, column: int) -> Array:
 
 def _are_numbers(table: Table, column: int, wanted: Wanted) -> bool:
     """A task that takes any words as labels takes "5 kg" and "1,3" as they are."""
-    if wanted.task in ("classification", "multi-label"):
-        plain = r"-?\d+(\.\d+)?|true|false" if wanted.task == "classification" else "[01]"
-        return all(re.fullmatch(plain, cell, re.I) for cell in set(table.columns[column]))
+    if wanted.task == "multi-label":
+        return set(table.columns[column]) <= {"0", "1"}
+    if wanted.task == "classification":
+        try:
+            table.numbers([column])
+        except ValueError:
+            return False
     return wanted.task == "regression" or table.is_numeric(column)
 
 

@@ -27,6 +27,8 @@ def infer(network: Network, data: Data) -> str:
         if recorded in doubt.tasks and (network.width > 1 or _has_two_labels(data)):
             return str(recorded)
         raise ValueError(str(doubt)) from None
+    if (task, recorded) == ("classification", "regression"):
+        raise ValueError("the model was tuned as a regressor; pass --task to say what it is to be")
     return "multi-label" if (task, recorded) == ("classification", "multi-label") else task
 
 
@@ -72,6 +74,8 @@ def _for_one_output(network: Network, data: Data, labels: Labels) -> str:
     if network.ending == "Sigmoid" and _has_two_labels(data):
         return "classification"
     if numbers is None:
+        if not labels.are_lists:
+            labels.check_spelling()
         cause = f"the model has one output, as a regressor does, but {labels.source} names classes"
         raise _Doubt(cause, "multi-label" if labels.are_lists else "classification")
     cause = f"the model has one output, and {labels.source} may be two classes or a quantity"

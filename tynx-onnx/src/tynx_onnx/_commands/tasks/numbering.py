@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -68,15 +66,14 @@ def to_evaluate(network: Network, classes: Sequence[str], count: int) -> Numberi
 
 
 def _recorded(network: Network, count: int) -> list[str] | None:
-    with contextlib.suppress(ValueError):
-        names = json.loads(network.metadata.get("labels", ""))
-        if isinstance(names, list) and len(names) == count:
-            return list(map(str, names))
-    return None
+    names = network.recorded("labels")
+    return names if len(names) == count else None
 
 
 def _configured(network: Network, count: int) -> list[str]:
-    """The names in the config.json of a model from Hugging Face."""
+    """The names in the graph itself, or in the config.json of a model from Hugging Face."""
+    if len(network.own_classes) == count:
+        return network.own_classes
     names = settings_in(beside(network.path, "config.json")).get("id2label")
     keys = list(map(str, range(count)))
     is_whole = isinstance(names, dict) and names.keys() == set(keys)

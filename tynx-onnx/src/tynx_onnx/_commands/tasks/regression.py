@@ -47,9 +47,8 @@ class Regression(Task):
         self._scale, self._shift, self._spread = self.network.tensors(arrays)
 
     def _follow_recorded_order(self) -> None:
-        recorded = self.network.metadata.get("targets", "")
-        names = sorted(self.names, key=lambda name: recorded.find(json.dumps(name)))
-        if json.dumps(names) == recorded and len(set(names)) == len(names):
+        names = self.network.recorded("targets")
+        if sorted(names) == sorted(set(self.names)) and len(names) == len(self.names):
             self.targets = self.targets[:, [self.names.index(name) for name in names]]
             self.names = names
 
