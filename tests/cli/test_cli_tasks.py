@@ -85,6 +85,15 @@ def test_regression_of_two_targets_of_unlike_sizes(ending):
     assert measured("rows.csv", "--label", "huge,tiny") == measured("rows.csv")
 
 
+def test_regression_from_features_of_unlike_sizes():
+    export(nn.Sequential(nn.Linear(3, 16), nn.ReLU(), nn.Linear(16, 1)), tynx.rand(2, 3))
+    x = np.random.default_rng(0).uniform([40, 1, 1940], [250, 6, 2020], (300, 3)).astype(np.float32)
+    y = x @ [2000, 60_000, 900]
+    np.savez("rows.npz", x=x, y=y)
+    assert "standardises" in tune("rows.npz", *QUICK).err
+    assert metrics.r2_score(y, answers(x)) > 0.97
+
+
 def test_a_regressor_that_knows_its_units_keeps_its_graph():
     layer = nn.Linear(3, 1)
     layer.load_state_dict({"weight": tynx.tensor([[38.0, 0, 0]]), "bias": tynx.tensor([200.0])})

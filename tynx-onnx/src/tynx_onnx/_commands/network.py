@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Self, TypeAlias
 
@@ -184,7 +185,8 @@ class Network(nn.Module):
             self._append_head(data, outputs)
         else:
             old = self.shape[axis] if axis >= 0 else self.width
-            self.model.replace_head(outputs, self._output)
+            with _without_python_advice(f"cannot give the model a head for {what}"):
+                self.model.replace_head(outputs, self._output)
             self.note(f"new head for {what}, in place of one for {old}")
         self.new_parameters += self._head()
         self.ending = self._ending()
@@ -214,11 +216,21 @@ class Network(nn.Module):
     def add_units(self, scale: Array, shift: Array) -> None:
         dtype = numpy_dtype(str(self.output.dtype))
         stored = [x.reshape(self.shape).astype(dtype) for x in (scale, shift)]
-        if not np.isfinite(stored).all():
-            raise ValueError(
-                f"the targets are too large for the model's {self.output.dtype} output"
-            )
         self.model._edit(lambda draft: endings.append_units(draft.proto, self._output, *stored))
+
+    @property
+    def takes_plain_features(self) -> bool:
+        """Whether one row of floats goes straight into layers that are all free to change."""
+        (info, *others), nodes = self.model.get_inputs(), self.model._imported.proto.graph.node
+        readers = {node.op_type for node in nodes if info.name in node.input}
+        is_row = not others and len(info.shape) == 2 and info.dtype in FLOATS
+        return is_row and readers <= {"Gemm", "MatMul"} and not self._keeps_statistics
+
+    def standardise_features(self, mean: Array, spread: Array) -> None:
+        (info,) = self.model.get_inputs()
+        stored = [as_declared(each, info) for each in (mean, spread)]
+        self.model._edit(lambda draft: endings.prepend_units(draft.proto, info.name, *stored))
+        self.note("the features differ in scale, so the model now standardises them first")
 
     def remove_units(self) -> list[Array]:
         """The scale and the shift that `add_units` left in the file, which is without them now."""
@@ -237,7 +249,7 @@ class Network(nn.Module):
         """The file's names for what the last layer stores."""
         imported = self.model._imported
         constant = partial(_constant, imported, self.model._bound().weights)
-        with tynx.no_grad():
+        with tynx.no_grad(), _without_python_advice("cannot find the model's head"):
             layer, _, bias = _find_head(Editor(imported.proto), self._output, constant)
         roots = [layer.input[1], *([bias[0].input[bias[1]]] if bias else [])]
         return imported.graph.pruned(roots).captures
@@ -293,6 +305,15 @@ class Network(nn.Module):
             if value:
                 entries.add(key=key, value=value)
         self.model.save(path)
+
+
+@contextlib.contextmanager
+def _without_python_advice(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        cause = str(error).partition("; ")[0]
+        raise ValueError(f"{problem}: {cause}; --logits picks another output") from None
 
 
 def _usual_output(outputs: Sequence[ValueInfo]) -> str:

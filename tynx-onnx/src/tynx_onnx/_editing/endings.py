@@ -1,4 +1,4 @@
-"""Adds to the end of a graph: an inner output, pooling and a head, or a regressor's units.
+"""Adds to the ends of a graph: an inner output, pooling and a head, or a regressor's units.
 
 Only operators that have kept their form since opset 7 are used, so any model can take them.
 """
@@ -83,6 +83,16 @@ def append_units(model: ModelProto, output: str, scale: NDArray[Any], shift: NDA
     factor, offset = editor.constant("output_scale", scale), editor.constant("output_shift", shift)
     scaled = _append(editor, "Mul", [inner, factor], f"{output}_scaled")
     model.graph.node.append(helper.make_node("Add", [scaled, offset], [output], _UNITS))
+
+
+def prepend_units(model: ModelProto, name: str, mean: NDArray[Any], spread: NDArray[Any]) -> None:
+    """Have the graph read this input less `mean`, over `spread`."""
+    editor = Editor(model)
+    readers, first = [node for node in model.graph.node if name in node.input], model.graph.node[0]
+    centred = editor.insert(first, "Sub", [name, editor.constant("input_mean", mean)])
+    scaled = editor.insert(first, "Div", [centred, editor.constant("input_spread", spread)])
+    for node in readers:
+        node.input[:] = [scaled if each == name else each for each in node.input]
 
 
 def has_units(model: ModelProto, output: str) -> bool:

@@ -95,7 +95,7 @@ def read_records(
         try:
             value, start = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            place = f"row {error.lineno}, column {error.colno}"
+            place = f"line {error.lineno}, column {error.colno}"
             raise ValueError(located(path, line, f"expected JSON: {error.msg} ({place})")) from None
         except (ValueError, RecursionError) as error:
             raise ValueError(located(path, line, f"expected JSON: {error}")) from None

@@ -24,12 +24,15 @@ _REACH = {
 }
 _MARGIN = 0.1
 _SAMPLES_TO_COMPARE = 256
+_FAR_FROM_STANDARD, _WELL_CORRELATED = 5, 0.95
+_LARGEST_HALF = 65504
 
 
 class Regression(Task):
     """Adam's steps cannot carry an output from 0 to 300,000, so a scale and a shift after it do."""
 
     name = "regression"
+    least_steps = 1000
 
     def __init__(self, network: Network, data: Data) -> None:
         super().__init__(network, data)
@@ -69,6 +72,8 @@ class Regression(Task):
                 f"{network.output.name!r} ends in a {network.ending}, which gives no quantity; "
                 "export the model without it"
             )
+        if network.output.dtype == "float16" and (top := abs(self.targets).max()) > _LARGEST_HALF:
+            raise ValueError(f"the model gives float16, which cannot hold the target {top:g}")
         units = network.remove_units()
         if new_head or network.is_bare or network.width != count:
             network.give_head(self.data, count, f"{count} number{'s' * (count > 1)}")
@@ -85,6 +90,10 @@ class Regression(Task):
         old_scale, old_shift = self._units
         # A model that already follows the targets in their units keeps its scale.
         varies_alike = (given.std(0) > spread / 2) & ((given - wanted).std(0) < spread)
+        together = ((given - given.mean(0)) * (wanted - wanted.mean(0))).mean(0)
+        knows = varies_alike | (together > _WELL_CORRELATED * given.std(0) * wanted.std(0))
+        if not knows.any() and self._standardises_features(train):
+            given = gathered(self.results(some, batch_size))[0].astype(np.float64)
         bias = (wanted - given).mean(0)
         kept = old_scale, old_shift + np.where(abs(bias) > spread / 2, bias, 0)
         fitted = self._fitted_units((given - old_shift) / old_scale, targets, spread)
@@ -97,6 +106,17 @@ class Regression(Task):
             kept = self._units
         scale, shift = (np.where(varies_alike, *pair) for pair in zip(kept, fitted, strict=True))
         self._use(scale, shift, spread)
+
+    def _standardises_features(self, train: Sequence[int]) -> bool:
+        """A model that must learn anew cannot do it from square metres beside counts of rooms."""
+        if not self.network.takes_plain_features:
+            return False
+        features = self.data.rows(train)[0].astype(np.float64)
+        mean, spread = features.mean(0), np.where(np.ptp(features, 0) > 0, features.std(0), 1)
+        if max(abs(mean).max(), spread.max(), 1 / spread.max()) < _FAR_FROM_STANDARD:
+            return False
+        self.network.standardise_features(mean, spread)
+        return True
 
     def _fitted_units(self, raw: Array, targets: Array, spread: Array) -> tuple[Array, Array]:
         """The scale and the shift that take the model's own outputs to the targets."""
