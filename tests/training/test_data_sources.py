@@ -133,3 +133,11 @@ def test_linked_folders_are_followed_but_not_in_circles(tmp_path):
     (tmp_path / "elsewhere/back").symlink_to(tmp_path / "set/cat")
     (tmp_path / "set/cat/up").symlink_to("..")
     assert data.ImageFolder(tmp_path / "set").targets == [0, 0, 1]
+
+
+def test_splits_are_not_taken_for_classes_unsaid(tmp_path):
+    for split in ("train", "val"):
+        (tmp_path / split).mkdir()
+        one_class(tmp_path / split, x_png=np.zeros((2, 2), np.uint8))
+    with pytest.warns(UserWarning, match="look like splits"):
+        data.ImageFolder(tmp_path)

@@ -168,8 +168,9 @@ class Network(nn.Module):
 
     def meet(self, data: Data) -> None:
         """Run a sample, to learn what the model gives."""
+        sample = data.rows([0]) if data.texts is None else data.texts.first()
         with tynx.no_grad():
-            self.shape = tuple(self.eval()(*self.tensors(data.rows([0]))).shape[1:])
+            self.shape = tuple(self.eval()(*self.tensors(sample)).shape[1:])
         name, is_text = self._output.lower(), data.texts is not None
         if len(self.shape) == 2:
             self.is_bare = "hidden" in name or (is_text and "logit" not in name)

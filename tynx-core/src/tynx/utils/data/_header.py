@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Literal, TypeAlias
 
 from tynx.utils.data._numbers import MISSING, either_number, is_amount, is_number
+from tynx.utils.data._rows import SAMPLE_ROWS
 
 Verdict: TypeAlias = Literal["header", "unclear", "probably data", "data"]
 
@@ -33,8 +34,10 @@ def is_usual_name(cell: str) -> bool:
 def judge(first: Sequence[str], rows: Sequence[Sequence[str]]) -> Verdict:
     """Compare the first row with all those below it."""
     below = [row for row in rows if row != first or all(map(is_number, first))] or rows
-    columns = [[row[i] for row in below if i < len(row) and row[i]] for i in range(len(first))]
-    numeric = [2 * sum(map(is_number, cells[:200])) >= len(cells[:200]) > 0 for cells in columns]
+    samples = [_column(below[:SAMPLE_ROWS], index) for index in range(len(first))]
+    numeric = [2 * sum(map(is_number, cells)) >= len(cells) > 0 for cells in samples]
+    # A label may not come again until the last row.
+    columns = [cells if numeric[i] else _column(below, i) for i, cells in enumerate(samples)]
     kinds = list(zip(first, columns, numeric if below else [True] * len(first), strict=True))
     words = [x for x, _, n in kinds if n and not is_number(x) and x.lower() not in MISSING]
     numbers = [(x, cells) for x, cells, n in kinds if n and is_number(x)]
@@ -64,6 +67,10 @@ def judge(first: Sequence[str], rows: Sequence[Sequence[str]]) -> Verdict:
     return "unclear" if signs > 1 else "probably data"
 
 
+def _column(rows: Sequence[Sequence[str]], index: int) -> list[str]:
+    return [row[index] for row in rows if index < len(row) and row[index]]
+
+
 def _signs_of_names(numbers: Sequence[tuple[str, Sequence[str]]]) -> int:
     """How much these numbers, each with the cells under it, look like years or wavelengths."""
     cells = [cell for cell, _ in numbers]
@@ -72,7 +79,7 @@ def _signs_of_names(numbers: Sequence[tuple[str, Sequence[str]]]) -> int:
     first = [either_number(cell) or 0.0 for cell in cells]
     if len(set(first)) < len(first):
         return 0
-    columns = [[x for x in map(either_number, c[:200]) if x is not None] for _, c in numbers]
+    columns = [[x for x in map(either_number, c) if x is not None] for _, c in numbers]
     rows = list(zip(*columns, strict=False))
     signs = 0
     if _is_even(first) and not any(map(_is_even, rows)) and (len(first) > 3 or min(first) >= 100):

@@ -23,6 +23,7 @@ _COMPANIONS = (
     *(".aae", ".csv", ".db", ".html", ".ini", ".json", ".jsonl", ".log", ".md", ".py", ".tsv"),
     *(".txt", ".xml", ".xmp", ".yaml", ".yml", "license", "readme", "icon\r", ":zone.identifier"),
 )
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 _WHITE_16, _WHITE_12, _WHITE_8 = 65535, 4095, 255
 
 
@@ -85,6 +86,9 @@ def class_folders(root: PathLike) -> list[str]:
     found = [entry.name for entry in entries if entry.is_dir() and _is_visible(entry.name)]
     if not found:
         raise FileNotFoundError(f"{os.fspath(root)}: expected a folder for each class, got none")
+    if _SPLITS.issuperset(map(str.lower, found)):
+        advice = f"to read the classes of one, name it, as in {Path(root, found[0])}"
+        warn(f"{os.fspath(root)}: {found} are read as classes, but look like splits; {advice}")
     files = [entry for entry in entries if not entry.is_dir() and _may_be_image(entry)]
     if loose := [x for x in files if x.name.lower().endswith(_SUFFIXES) or not x.exists()]:
         warn(f"{os.fspath(root)}: skipped {_listed(loose)}: images in no class, or broken links")

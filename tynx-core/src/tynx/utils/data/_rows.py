@@ -91,7 +91,8 @@ def _fitness_for_numbers(whole: Sequence[Row], width: int, delimiter: str) -> tu
 
 def first_open_quote(rows: Sequence[Row], delimiter: str, has_text: bool) -> Row | None:
     """The first row in which an unclosed quote has swallowed the rows after it."""
-    broken = [(row, cell) for row in rows for cell in row.cells if "\n" in cell]
+    tall = (row for row in rows if "\n" in "".join(row.cells))
+    broken = [(row, cell) for row in tall for cell in row.cells if "\n" in cell]
     # A text may well have lines with commas, so only a line that holds a label counts there.
     ends = {row.cells[side] for row in rows if row.filled > 1 for side in (0, -1) if broken}
     for row, cell in broken:

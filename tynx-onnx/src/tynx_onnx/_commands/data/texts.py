@@ -108,6 +108,13 @@ class Texts:
     def _apart(self) -> list[Tokens]:
         return self._encoded([text for column in self.columns for text in column])
 
+    def first(self) -> list[Array]:
+        """The very first text alone, which spares encoding the others."""
+        encoding = self._tokenizer.encode(self.columns[0][0])
+        return (
+            self._padded([(encoding.ids, encoding.type_ids)]) if encoding.ids else self.joined([0])
+        )
+
     def joined(self, indices: Sequence[int]) -> list[Array]:
         return self._padded([self._joined[index] for index in indices])
 

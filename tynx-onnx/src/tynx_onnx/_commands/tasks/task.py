@@ -108,9 +108,11 @@ class Task(ABC):
                 f"the model is an encoder with no head for {self.name}; `tynx finetune` adds one"
             )
         if not network.is_bare and network.width != max(network.shape, default=1):
+            advice = "--logits picks another output"
+            advice += ", and segmentation needs masks" * (len(network.shape) == 3)
             raise ValueError(
                 f"expected a row of scores for each sample, but {network.output.name!r} has the "
-                f"shape {shape_text(['batch', *network.shape])}; --logits picks another output"
+                f"shape {shape_text(['batch', *network.shape])}; {advice}"
             )
 
 
