@@ -51,7 +51,12 @@ def test_the_cache_is_bounded_and_keeps_no_argument():
     assert gone() is None
     for size in range(100):
         f(tynx.ones(size))
-    assert f.graph_count == 64
+    assert f.graph_count == 1
+    scaled = whole(lambda x, factor: x * factor)
+    with pytest.warns(tynx.CaptureWarning, match="has been traced"):
+        for factor in range(100):
+            scaled(tynx.ones(2), factor)
+    assert scaled.graph_count == 64
 
 
 Pair = namedtuple("Pair", "first second")

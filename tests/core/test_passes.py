@@ -136,8 +136,7 @@ def test_batch_norm_folds_into_a_convolution_and_follows_its_weights():
 def test_values_derived_from_weights_are_shared_between_signatures():
     weight = tynx.randn(4, 4)
     staged = Staged(lambda x: x @ (weight * 2).t())
-    plans = [staged.replay(x).plan for x in (tynx.ones(1, 4), tynx.ones(2, 4))]
-    staged(tynx.ones(1, 4))
-    staged(tynx.ones(2, 4))
-    assert [op.primitive.name for op in plans[0].main.ops] == ["matmul"]
+    staged(tynx.ones(1, 4)), staged(tynx.ones(2, 4))
+    plans = [case.plan for case in staged._planned]
+    assert [op.primitive.name for op in plans[0].main._program.ops] == ["matmul"]
     assert plans[0].derived.cached[1][0] is plans[1].derived.cached[1][0]

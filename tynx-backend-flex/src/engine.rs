@@ -3,16 +3,17 @@
 use burn_flex::Flex;
 use smallvec::SmallVec;
 use tynx_burn::{
-    Buffers, BurnEngine, Combine, DType, Engine, Graph, Op, Own, Result, Settings, Spec, Step,
+    Buffers, BurnEngine, Combine, DType, Engine, Graph, Op, Own, Result, Scalar, Settings, Spec,
+    Step,
 };
 
 use crate::kernels::copy::copy;
 use crate::kernels::elementwise::{self, Function, Link, integers};
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::rows::{self, Softmax};
-use crate::kernels::{adam, attention, conv, matmul, movement, pool, random, reduce};
+use crate::kernels::{adam, attention, concat, conv, matmul, movement, pool, random, reduce};
 use crate::kernels::{ranking, scan};
-use crate::memory::{self, out_of_memory};
+use crate::memory::{self, Block, out_of_memory};
 use crate::plan::{Fused, plan};
 use crate::tensor::{Tensor, dense_strides};
 use crate::threads::{self, parallel_rows};
@@ -56,6 +57,15 @@ fn layer(
         }
         Op::ConvInputGrad { window, groups, .. } => {
             conv::conv_input_grad(x.clone(), weight, window, *groups, epilogue, spec)
+        }
+        // A depth that is bound at run time may be 0, and the sums are then those of one zero.
+        _ if x.spec.count() == 0 => {
+            let zeros = |x: &Tensor, depth: usize| {
+                let mut spec = x.spec.clone();
+                spec.shape[x.rank() - depth] = 1;
+                Tensor::full(&spec, Scalar::Int(0))
+            };
+            matmul::matmul(&zeros(x, 1)?, &zeros(weight, 2)?, epilogue, spec)
         }
         _ => matmul::matmul(x, weight, epilogue, spec),
     }
@@ -120,7 +130,7 @@ impl Cpu {
             return Tensor::empty(spec);
         }
         if let Op::Concat { axis } = op {
-            return movement::concat(&inputs, *axis, spec);
+            return concat::concat(&inputs, *axis, spec);
         }
         if spec.count() == 0 || inputs.iter().any(|x| x.spec.count() == 0) {
             return self.run_on_burn(op, inputs, spec);
@@ -231,18 +241,34 @@ impl Engine for Cpu {
     }
 
     fn upload(&self, spec: &Spec, bytes: &[u8]) -> Result<Tensor> {
-        let mut result = Tensor::empty(spec)?;
         const LINE: usize = 64;
-        let (lines, rest) = result.memory_mut::<u8>().as_chunks_mut::<LINE>();
+        let mut block = Block::new(bytes.len())?;
+        let (lines, rest) = block.slice_mut::<u8>().as_chunks_mut::<LINE>();
         rest.copy_from_slice(&bytes[lines.len() * LINE..]);
         parallel_rows(lines, 1, 8, |first, lines| {
             let out = lines.as_flattened_mut();
             out.copy_from_slice(&bytes[first * LINE..][..out.len()]);
         });
         if spec.dtype == DType::Bool {
-            result.memory_mut::<u8>().iter_mut().for_each(|byte| *byte = (*byte).min(1));
+            block.slice_mut::<u8>().iter_mut().for_each(|byte| *byte = (*byte).min(1));
         }
-        Ok(result)
+        Ok(Tensor::uploaded(spec, block))
+    }
+
+    /// Only floats, since another thread could change an index after it has been checked.
+    unsafe fn borrow(
+        &self,
+        spec: &Spec,
+        bytes: &[u8],
+        owner: Box<dyn Send + Sync>,
+    ) -> Option<Tensor> {
+        let suits = spec.dtype.is_float() && bytes.as_ptr().addr().is_multiple_of(8);
+        // SAFETY: the caller vouches for the lifetime.
+        suits.then(|| unsafe { Tensor::borrowed(spec, bytes, owner) })
+    }
+
+    fn own_bytes(buffer: &mut Tensor) -> Option<&mut [u8]> {
+        (buffer.is_contiguous() && buffer.is_exclusive(1)).then(|| buffer.memory_mut())
     }
 
     fn download(&self, buffer: &Tensor, bytes: &mut [u8]) -> Result<()> {
@@ -311,11 +337,15 @@ impl Engine for Cpu {
     fn run_fused(
         &self,
         kernel: &Fused,
+        varying: Option<&Op>,
         mut inputs: Buffers<Tensor>,
         outputs: &[Spec],
         donated: &[bool],
     ) -> Result<Buffers<Tensor>> {
         match kernel {
+            Fused::Chain(_) | Fused::Layer(_) if outputs[0].count() == 0 => {
+                Tensor::empty(&outputs[0]).map(one)
+            }
             Fused::Chain(links) => elementwise::run(links, &mut inputs, &outputs[0]).map(one),
             Fused::Layer(fused) => {
                 let epilogue = Epilogue {
@@ -323,8 +353,14 @@ impl Engine for Cpu {
                     function: fused.function,
                     ..Epilogue::default()
                 };
-                layer(&fused.op, inputs, [fused.bias, fused.residual], epilogue, &outputs[0])
-                    .map(one)
+                layer(
+                    varying.unwrap_or(&fused.op),
+                    inputs,
+                    [fused.bias, fused.residual],
+                    epilogue,
+                    &outputs[0],
+                )
+                .map(one)
             }
             Fused::Adam => adam::adam(&inputs, donated),
         }
@@ -339,7 +375,7 @@ impl Engine for Cpu {
         let facts = [
             ("instruction set", simd::isa().name().to_string()),
             ("instruction sets available", simd::available().join(", ")),
-            ("threads", threads::count().to_string()),
+            ("threads", threads::requested().to_string()),
         ];
         facts.map(|(name, value)| (name.to_string(), value)).into()
     }

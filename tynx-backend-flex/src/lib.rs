@@ -8,6 +8,7 @@ mod packed;
 mod plan;
 mod primitives;
 mod simd;
+mod storage;
 mod tensor;
 mod threads;
 
@@ -17,11 +18,15 @@ use pyo3::prelude::*;
 
 tynx_burn::python_classes!("tynx_backend_flex._native", engine::Cpu, {
     fn get_num_threads(&self) -> usize {
-        threads::count()
+        threads::requested()
     }
 
     fn set_num_threads(&self, count: i64) -> PyResult<()> {
         Ok(threads::set_count(count)?)
+    }
+
+    fn set_own_threads(&self, count: usize) -> usize {
+        threads::set_own_count(count)
     }
 });
 

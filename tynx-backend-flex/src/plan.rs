@@ -1,7 +1,9 @@
 //! The graph compiler: which nodes run as one kernel.
+//!
+//! It compares extents, not sizes, so a plan holds for whatever sizes are bound later.
 
 use smallvec::SmallVec;
-use tynx_burn::{Binary, DType, Graph, Kernel, Node, Op, Step, Unary, Values};
+use tynx_burn::{Binary, DType, Extent, Graph, Kernel, Node, Op, Scalar, Step, Unary, Values};
 
 use crate::kernels::elementwise::{Function, Link, MAX_SLOTS, is_held};
 use crate::tensor::Tensor;
@@ -47,10 +49,10 @@ pub fn plan(graph: &Graph<Tensor>) -> Vec<Step<Fused>> {
     planner.fuse_updates();
     (0..graph.nodes.len()).for_each(|index| planner.fuse_layer(index));
     (0..graph.nodes.len()).rev().for_each(|index| planner.fuse_chain(index));
-    let steps = planner.steps.into_iter().zip(planner.taken).zip(&graph.nodes);
+    let steps = planner.steps.into_iter().zip(planner.taken).zip(&graph.nodes).enumerate();
     steps
         .filter_map(
-            |((step, taken), node)| if taken { step } else { Some(Step::of(node, &graph.values)) },
+            |(index, ((step, taken), node))| if taken { step } else { Some(Step::of(index, node)) },
         )
         .collect()
 }
@@ -63,7 +65,7 @@ impl<'a> Planner<'a> {
         for (index, node) in graph.nodes.iter().enumerate() {
             node.inputs.iter().for_each(|&value| readers[value].nodes.push(index));
             node.outputs.iter().for_each(|&value| producers[value] = Some(index));
-            if let Op::Full { value, dtype: DType::F32, .. } = node.op {
+            if let Op::Full { value: value @ Scalar::Float(_), dtype: DType::F32, .. } = node.op {
                 scalars[node.outputs[0]] = Some(value.to_f64() as f32);
             }
         }
@@ -83,7 +85,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Kernels take only tensors with elements.
+    /// What is always empty is left alone.
     fn is_free(&self, index: usize) -> bool {
         let node = &self.graph.nodes[index];
         !self.taken[index]
@@ -91,7 +93,7 @@ impl<'a> Planner<'a> {
                 .inputs
                 .iter()
                 .chain(&node.outputs)
-                .all(|&value| self.graph.values[value].count() > 0)
+                .all(|&value| !self.graph.extents(value).contains(&Extent::Fixed(0)))
     }
 
     /// Makes one step of `members`, which are in order.
@@ -109,7 +111,7 @@ impl<'a> Planner<'a> {
                 .find(|label| !label.is_empty())
                 .cloned()
                 .unwrap_or_default(),
-            flops: nodes().map(|node| node.flops(&self.graph.values)).sum(),
+            nodes: members.into(),
         };
         self.steps[members[members.len() - 1]] = Some(step);
         members.iter().for_each(|&index| self.taken[index] = true);
@@ -120,7 +122,10 @@ impl<'a> Planner<'a> {
     fn fuse_updates(&mut self) {
         let nodes = &self.graph.nodes;
         let is_update = |node: &Node| {
-            node.op == Op::AdamUpdate && self.graph.values[node.inputs[0]].dtype == DType::F32
+            let is_fixed = |extent: &Extent| matches!(extent, Extent::Fixed(_));
+            node.op == Op::AdamUpdate
+                && self.graph.values[node.inputs[0]].dtype == DType::F32
+                && self.graph.extents(node.inputs[0]).iter().all(is_fixed)
         };
         let is_final =
             |node: &Node| node.outputs.iter().all(|&value| self.readers[value].nodes.is_empty());
@@ -136,12 +141,16 @@ impl<'a> Planner<'a> {
         }
     }
 
+    fn is_alike(&self, a: usize, b: usize) -> bool {
+        let graph = self.graph;
+        graph.values[a].dtype == graph.values[b].dtype && graph.extents(a) == graph.extents(b)
+    }
+
     /// The one node that reads `value`, if nothing else does and it keeps the value's spec.
     fn sole_reader(&self, value: usize) -> Option<usize> {
         let Readers { nodes, is_output: false } = &self.readers[value] else { return None };
         let &[index] = &nodes[..] else { return None };
-        let keeps =
-            self.graph.values[self.graph.nodes[index].outputs[0]] == self.graph.values[value];
+        let keeps = self.is_alike(self.graph.nodes[index].outputs[0], value);
         (keeps && self.is_free(index)).then_some(index)
     }
 
@@ -157,11 +166,12 @@ impl<'a> Planner<'a> {
         if spec.dtype != DType::F32 || !self.is_free(first) {
             return;
         }
-        let is_per_channel = |shape: &[usize]| {
+        let channels = self.graph.extents(result)[channel_axis];
+        let is_per_channel = |shape: &[Extent]| {
             let own = (channel_axis + shape.len()).checked_sub(spec.rank());
             own.is_some_and(|axis| {
-                shape[axis] == spec.shape[channel_axis]
-                    && shape.iter().product::<usize>() == shape[axis]
+                (0..shape.len())
+                    .all(|i| shape[i] == if i == axis { channels } else { Extent::Fixed(1) })
             })
         };
         let mut layer = Layer {
@@ -180,12 +190,14 @@ impl<'a> Planner<'a> {
             let adds = layer.clamp.is_none() && !layer.residual;
             match (&reader.op, other, bound) {
                 (Op::Binary(Binary::Add), Some(other), _)
-                    if adds && !layer.bias && is_per_channel(&values[other].shape) =>
+                    if adds && !layer.bias && is_per_channel(&self.graph.extents(other)) =>
                 {
                     layer.bias = true;
                     inputs.push(other);
                 }
-                (Op::Binary(Binary::Add), Some(other), _) if adds && values[other] == *spec => {
+                (Op::Binary(Binary::Add), Some(other), _)
+                    if adds && self.is_alike(other, result) =>
+                {
                     layer.residual = true;
                     inputs.push(other);
                 }
@@ -242,8 +254,8 @@ impl<'a> Planner<'a> {
                     (self.producers[value]?, &self.readers[value], &values[value]);
                 let inside = !readers.is_output
                     && readers.nodes.iter().all(|reader| members.contains(reader));
-                let alike =
-                    is_held(spec.dtype) && spec.shape == values[nodes[root].outputs[0]].shape;
+                let alike = is_held(spec.dtype)
+                    && self.graph.extents(value) == self.graph.extents(nodes[root].outputs[0]);
                 let room = members.len() + inputs.len() + nodes[index].inputs.len() <= MAX_SLOTS;
                 (inside && alike && room && self.function(index).is_some()).then_some(index)
             };

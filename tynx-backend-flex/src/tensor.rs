@@ -1,10 +1,10 @@
 //! Strided views of shared storage.
 //!
 //! Layout rides on strides: a convolution returns an NCHW shape over channels-last memory, and
-//! other kernels keep the order of their operand. Every index of a tensor lies in its storage,
-//! since the view methods take only settings that `Op::infer` has passed.
+//! other kernels keep the order of their operand. Every index of a tensor lies in its storage:
+//! only this file can make or change a view, and each method checks its settings.
 
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -14,18 +14,18 @@ use crate::axis::Axis;
 use crate::kernels::copy::copy;
 use crate::memory::{Block, Element};
 use crate::packed::{Cache, Key};
+use crate::storage::{Growth, Storage};
 
 pub type Strides = SmallVec<[isize; 6]>;
 
-struct Storage {
-    block: Block,
-    cache: Cache,
-}
+/// An upload of this size may be a weight that is worth holding only as it is packed.
+const YIELDING_BYTES: usize = 64 << 10;
 
 /// One pointer, since calls clone and move tensors far more often than they make them.
 #[derive(Clone)]
 pub struct Tensor(Arc<View>);
 
+/// Kernels read it through a tensor, which never lends it mutably.
 pub struct View {
     storage: Arc<Storage>,
     pub spec: Spec,
@@ -47,13 +47,6 @@ impl Deref for Tensor {
     #[inline]
     fn deref(&self) -> &View {
         &self.0
-    }
-}
-
-impl DerefMut for Tensor {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut View {
-        Arc::make_mut(&mut self.0)
     }
 }
 
@@ -95,10 +88,103 @@ impl Tensor {
     /// A tensor with arbitrary contents, whose axes lie in memory in `order`.
     #[inline]
     pub fn empty_in(spec: &Spec, order: impl DoubleEndedIterator<Item = usize>) -> Result<Self> {
-        let storage =
-            Arc::new(Storage { block: Block::new(spec.bytes())?, cache: Cache::default() });
-        let strides = dense_strides(&spec.shape, order);
-        Ok(Self(Arc::new(View { storage, spec: spec.clone(), strides, offset: 0 })))
+        let storage = Storage::new(Block::new(spec.bytes())?);
+        Ok(Self::over(storage, spec, dense_strides(&spec.shape, order)))
+    }
+
+    #[inline]
+    fn over(storage: Storage, spec: &Spec, strides: Strides) -> Self {
+        Self(Arc::new(View { storage: Arc::new(storage), spec: spec.clone(), strides, offset: 0 }))
+    }
+
+    #[inline]
+    fn view_mut(&mut self) -> &mut View {
+        Arc::make_mut(&mut self.0)
+    }
+
+    /// A contiguous tensor of `block`, which [`Tensor::packed_instead`] may free.
+    pub fn uploaded(spec: &Spec, block: Block) -> Self {
+        assert!(block.bytes() == spec.bytes());
+        let is_large = block.bytes() >= YIELDING_BYTES;
+        let storage = if is_large { Storage::yielding(block) } else { Storage::new(block) };
+        Self::over(storage, spec, dense_strides(&spec.shape, 0..spec.rank()))
+    }
+
+    /// A contiguous tensor over another's memory, which no kernel writes.
+    ///
+    /// # Safety
+    /// `bytes` must stay readable for as long as `owner` lives.
+    pub unsafe fn borrowed(spec: &Spec, bytes: &[u8], owner: Box<dyn Send + Sync>) -> Self {
+        assert!(bytes.len() == spec.bytes() && bytes.as_ptr().addr().is_multiple_of(8));
+        // SAFETY: the caller vouches for the lifetime.
+        let storage = unsafe { Storage::borrowed(bytes, owner) };
+        Self::over(storage, spec, dense_strides(&spec.shape, 0..spec.rank()))
+    }
+
+    /// `parts` one after another along `axis`, in storage with `room` for more along it.
+    pub fn joined(
+        parts: &[Self],
+        axis: usize,
+        spec: &Spec,
+        order: Dims,
+        room: usize,
+    ) -> Result<Self> {
+        let mut whole = spec.clone();
+        whole.shape[axis] += room;
+        let strides = dense_strides(&whole.shape, order.iter().copied());
+        let mut storage = Storage::new(Block::new(whole.bytes())?);
+        storage.growth = Some(Box::new(Growth::new(axis, whole.shape, order, spec.shape[axis])));
+        let (mut result, mut starts) =
+            (Self::over(storage, spec, strides), Dims::from_elem(0, spec.rank()));
+        for part in parts {
+            result.assign(&starts, None, part);
+            starts[axis] += part.shape()[axis];
+        }
+        Ok(result)
+    }
+
+    /// Whether it is the result of [`Tensor::joined`] along `axis`, or the start of one.
+    pub fn was_joined_along(&self, axis: usize) -> bool {
+        self.storage.growth.as_deref().is_some_and(
+            |Growth { capacity, order, axis: own, .. }| {
+                let strides = dense_strides(capacity, order.iter().copied());
+                let agrees = |i: usize| {
+                    let (size, stride) = self.dim(i);
+                    (i == axis || size == capacity[i]) && (size == 1 || stride == strides[i])
+                };
+                *own == axis
+                    && self.offset == 0
+                    && self.rank() == capacity.len()
+                    && (0..self.rank()).all(agrees)
+            },
+        )
+    }
+
+    /// This tensor and then `parts`, if its storage has room that no other tensor has taken.
+    pub fn appended(&self, axis: usize, parts: &[Self]) -> Option<Self> {
+        let growth = self.storage.growth.as_ref().filter(|_| self.was_joined_along(axis))?;
+        let fits = |part: &Self| {
+            let sizes = part.shape().iter().zip(self.shape()).enumerate();
+            part.dtype() == self.dtype()
+                && part.rank() == self.rank()
+                && sizes.into_iter().all(|(i, (size, own))| i == axis || size == own)
+        };
+        assert!(parts.iter().all(fits));
+        let mut end = self.shape()[axis];
+        if !growth.claim(end, end + parts.iter().map(|part| part.shape()[axis]).sum::<usize>()) {
+            return None;
+        }
+        let strides = dense_strides(&growth.capacity, growth.order.iter().copied());
+        for part in parts.iter().filter(|part| part.spec.count() > 0) {
+            let offset = end * strides[axis] as usize * self.dtype().size();
+            // SAFETY: the claim gave this call these elements of the storage, which no view covers.
+            unsafe { copy(part, self.storage.start().add(offset), &strides) };
+            end += part.shape()[axis];
+        }
+        let mut result = self.clone();
+        let view = result.view_mut();
+        (view.spec.shape[axis], view.strides) = (end, strides);
+        Some(result)
     }
 
     #[inline]
@@ -149,35 +235,42 @@ impl Tensor {
     /// The address of the element at index zero.
     #[inline]
     pub fn ptr<T: Element>(&self) -> *mut T {
-        self.storage
-            .block
-            .ptr::<u8>()
-            .wrapping_offset(self.offset * self.dtype().size() as isize)
-            .cast()
+        self.storage.start().wrapping_offset(self.offset * self.dtype().size() as isize).cast()
     }
 
     /// The elements of a dense tensor, in memory order.
     #[inline]
     pub fn memory<T: Element>(&self) -> &[T] {
-        let size = self.dtype().size();
-        let start = self.offset as usize * size / size_of::<T>();
-        &self.storage.block.slice()[start..start + self.spec.count() * size / size_of::<T>()]
+        let (first, bytes) = (self.offset as usize * self.dtype().size(), self.spec.bytes());
+        assert!(first + bytes <= self.storage.bytes() && first.is_multiple_of(size_of::<T>()));
+        // SAFETY: the range lies in the storage, which is initialised and aligned for any `Element`.
+        unsafe { std::slice::from_raw_parts(self.ptr(), bytes / size_of::<T>()) }
     }
 
     /// The whole storage of a tensor that [`Tensor::is_exclusive`], as a new one is.
     #[inline]
     pub fn memory_mut<T: Element>(&mut self) -> &mut [T] {
-        Arc::get_mut(&mut self.storage)
+        let storage = self.unshared();
+        // SAFETY: as in `memory`, and the storage is this tensor's alone for the length of the borrow.
+        unsafe {
+            std::slice::from_raw_parts_mut(storage.start().cast(), storage.bytes() / size_of::<T>())
+        }
+    }
+
+    #[inline]
+    fn unshared(&mut self) -> &mut Storage {
+        let storage = Arc::get_mut(&mut self.view_mut().storage);
+        storage
+            .filter(|storage| !storage.is_borrowed())
             .expect("only an unshared tensor is written")
-            .block
-            .slice_mut()
     }
 
     /// Whether it fills its storage, is the only view of it, and has no more than `handles` handles.
     pub fn is_exclusive(&self, handles: usize) -> bool {
         let exclusive = Arc::strong_count(&self.0) <= handles
             && Arc::strong_count(&self.storage) == 1
-            && self.storage.block.bytes() == self.spec.bytes()
+            && self.storage.bytes() == self.spec.bytes()
+            && !self.storage.is_borrowed()
             && self.is_dense_in(&self.order());
         // Pairs with the release of a handle dropped on another thread, as `Arc::get_mut` does.
         std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
@@ -197,7 +290,48 @@ impl Tensor {
         pack: impl FnOnce() -> Result<Block>,
     ) -> Result<Option<Arc<Block>>> {
         let key = Key { offset: self.offset, shape: self.shape(), strides: &self.strides, form };
-        self.storage.cache.get(key, self.storage.block.bytes(), pack)
+        self.storage.cache.get(key, self.storage.bytes(), pack)
+    }
+
+    /// [`Tensor::packed`], for a packing that loses nothing. A weight that has been read in no other
+    /// way is then held only as it is packed, and `unpack` makes it again if it ever is.
+    ///
+    /// `pack` must read the tensor that it is given: taking this one's address keeps its memory.
+    /// `unpack` gets a tensor of this one's shape and strides to fill.
+    #[inline]
+    pub fn packed_instead(
+        &self,
+        form: &[isize],
+        pack: impl FnOnce(&Self) -> Result<Block>,
+        unpack: impl Fn(&Block, &mut Self) + Send + Sync + 'static,
+    ) -> Result<Option<Arc<Block>>> {
+        let mut may_release = false;
+        let packed = self.packed(form, || {
+            may_release = self.cache().is_stable() && !self.is_released();
+            let Some(storage) = self.storage.detached()? else { return pack(self) };
+            pack(&Self(Arc::new(View { storage: Arc::new(storage), ..View::clone(self) })))
+        })?;
+        if let Some(packed) = packed.as_ref().filter(|_| may_release).cloned()
+            && self.storage.bytes() == self.spec.bytes()
+            && self.is_dense_in(&self.order())
+        {
+            let (spec, strides) = (self.spec.clone(), self.strides.clone());
+            self.storage.release(Arc::new(move || {
+                let storage = Storage::new(Block::new(spec.bytes())?);
+                let mut plain = Self::over(storage, &spec, strides.clone());
+                unpack(&packed, &mut plain);
+                let storage =
+                    Arc::into_inner(plain.0).and_then(|view| Arc::into_inner(view.storage));
+                Ok(storage.and_then(Storage::into_block).expect("`unpack` keeps no handle"))
+            }));
+        }
+        Ok(packed)
+    }
+
+    /// Whether reading it where it lies would first have to unpack it.
+    #[inline]
+    pub fn is_released(&self) -> bool {
+        self.storage.is_released()
     }
 
     /// The axes from the outermost in memory to the innermost. Broadcast axes and those of size 1
@@ -269,7 +403,8 @@ impl Tensor {
         if source.spec.count() == 0 {
             return;
         }
-        assert!(Arc::get_mut(&mut self.storage).is_some() && self.dtype() == source.dtype());
+        self.unshared();
+        assert!(self.dtype() == source.dtype() && self.rank() == source.rank());
         let (mut offset, mut strides) = (0, self.strides.clone());
         for (axis, &size) in source.shape().iter().enumerate() {
             let step = steps.filter(|_| size > 1).map_or(1, |steps| steps[axis]);
@@ -284,7 +419,9 @@ impl Tensor {
     }
 
     pub fn permute(mut self, axes: &[usize]) -> Self {
-        let view = &mut *self;
+        let seen = axes.iter().fold(0u64, |seen, &axis| seen | 1 << axis.min(63));
+        assert!(axes.len() == self.rank() && seen.count_ones() as usize == axes.len());
+        let view = self.view_mut();
         view.strides = axes.iter().map(|&axis| view.strides[axis]).collect();
         view.spec.shape = axes.iter().map(|&axis| view.spec.shape[axis]).collect();
         self
@@ -300,17 +437,22 @@ impl Tensor {
     }
 
     pub fn expand(mut self, shape: &[usize]) -> Self {
-        self.strides =
+        let mut sizes = self.shape().iter().rev().zip(shape.iter().rev());
+        assert!(self.rank() <= shape.len() && sizes.all(|(&own, &size)| own == size || own == 1));
+        let strides =
             (0..shape.len()).map(|axis| self.broadcast_stride(axis, shape.len())).collect();
-        self.spec.shape = Dims::from_slice(shape);
+        let view = self.view_mut();
+        (view.strides, view.spec.shape) = (strides, Dims::from_slice(shape));
         self
     }
 
     /// Needs a tensor with elements, as do the other views.
     pub fn flip(mut self, axes: &[usize]) -> Self {
+        assert!(self.spec.count() > 0);
+        let view = self.view_mut();
         for &axis in axes {
-            self.offset += (self.spec.shape[axis] as isize - 1) * self.strides[axis];
-            self.strides[axis] *= -1;
+            view.offset += (view.spec.shape[axis] as isize - 1) * view.strides[axis];
+            view.strides[axis] *= -1;
         }
         self
     }
@@ -319,7 +461,7 @@ impl Tensor {
     pub fn narrow(mut self, axis: usize, start: usize, size: usize, step: usize) -> Self {
         assert!(size > 0 && start + (size - 1) * step < self.spec.shape[axis]);
         if size < self.spec.shape[axis] {
-            let view = &mut *self;
+            let view = self.view_mut();
             view.offset += start as isize * view.strides[axis];
             view.strides[axis] *= if size > 1 { step as isize } else { 1 };
             view.spec.shape[axis] = size;
@@ -329,14 +471,16 @@ impl Tensor {
 
     /// A view if the strides allow one, or else a copy.
     pub fn reshape(mut self, shape: &[usize]) -> Result<Self> {
-        match self.view_strides(shape) {
-            Some(strides) => self.strides = strides,
+        assert!(shape.iter().product::<usize>() == self.spec.count());
+        let strides = match self.view_strides(shape) {
+            Some(strides) => strides,
             None => {
                 self = self.contiguous()?;
-                self.strides = dense_strides(shape, 0..shape.len());
+                dense_strides(shape, 0..shape.len())
             }
-        }
-        self.spec.shape = Dims::from_slice(shape);
+        };
+        let view = self.view_mut();
+        (view.strides, view.spec.shape) = (strides, Dims::from_slice(shape));
         Ok(self)
     }
 

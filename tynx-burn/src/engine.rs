@@ -35,6 +35,24 @@ pub trait Engine: Send + Sync + Sized + 'static {
         None
     }
 
+    /// A buffer over `bytes`, which it never writes, if that spares a copy.
+    ///
+    /// # Safety
+    /// `bytes` must stay readable for as long as `owner` lives.
+    unsafe fn borrow(
+        &self,
+        _spec: &Spec,
+        _bytes: &[u8],
+        _owner: Box<dyn Send + Sync>,
+    ) -> Option<Self::Buffer> {
+        None
+    }
+
+    /// [`Engine::host_bytes`] of a buffer whose memory nothing else shares, to be given away.
+    fn own_bytes(_buffer: &mut Self::Buffer) -> Option<&mut [u8]> {
+        None
+    }
+
     /// Whether [`Engine::run`] takes this optional primitive.
     fn accepts(&self, _op: &Op, _inputs: &[&Spec]) -> bool {
         false
@@ -53,19 +71,21 @@ pub trait Engine: Send + Sync + Sized + 'static {
         outputs: &[Spec],
     ) -> Result<Buffers<Self::Buffer>>;
 
-    /// Turns a valid graph into steps, in the order in which they run. It may add values and
-    /// constants to the graph.
+    /// Turns a valid graph into steps, in the order in which they run. The steps must be right at
+    /// every binding of its sizes, so compare [`Graph::extents`].
     fn plan(&self, graph: &mut Graph<Self::Buffer>) -> Result<Vec<Step<Self::Fused>>> {
-        Ok(graph.nodes.iter().map(|node| Step::of(node, &graph.values)).collect())
+        Ok(graph.nodes.iter().enumerate().map(|(index, node)| Step::of(index, node)).collect())
     }
 
     /// Runs a kernel of [`Engine::plan`].
     ///
+    /// `varying` is the operation of the step's first node, if its settings hold a bound size.
     /// `donated` is empty except in a graph's last step, where it may say for each operand whether
     /// the caller gave it up. The caller's own handle on such an operand is still alive.
     fn run_fused(
         &self,
         _kernel: &Self::Fused,
+        _varying: Option<&Op>,
         _inputs: Buffers<Self::Buffer>,
         _outputs: &[Spec],
         _donated: &[bool],

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::engine::{check_op, check_spec};
-use crate::{Array, Engine, Op, Result, Spec, bail, ensure};
+use crate::{Array, Engine, Extent, Extents, Op, Result, Spec, bail, ensure};
 
 /// Indices into [`Graph::values`].
 pub type Values = SmallVec<[usize; 4]>;
@@ -14,9 +14,13 @@ pub struct Node {
     pub inputs: Values,
     pub outputs: Values,
     pub label: String,
+    /// Equal among nodes that are known to have the same `op` at every binding.
+    pub call: usize,
+    /// Its place in [`Graph::varying`], if its settings hold a bound size.
+    pub varying: Option<usize>,
 }
 
-/// A pure function with fixed shapes: `tynx.backend.Graph`.
+/// A pure function, at the sizes that it is compiled with: `tynx.backend.Graph`.
 pub struct Graph<T> {
     pub values: Vec<Spec>,
     pub inputs: Vec<usize>,
@@ -25,6 +29,9 @@ pub struct Graph<T> {
     pub constants: Vec<(usize, T)>,
     /// The inputs that tend to be the same buffer in every run.
     pub stable: Vec<usize>,
+    /// The extents of each value, or nothing if no size is bound.
+    pub varying_extents: Vec<Extents>,
+    pub varying: Vec<Op>,
 }
 
 /// Which values have been defined so far.
@@ -68,6 +75,14 @@ impl<'a> Scope<'a> {
     }
 }
 
+impl<T> Graph<T> {
+    /// A value's shape at any binding.
+    pub fn extents(&self, value: usize) -> Extents {
+        let fixed = || self.values[value].shape.iter().map(|&size| Extent::Fixed(size)).collect();
+        self.varying_extents.get(value).cloned().unwrap_or_else(fixed)
+    }
+}
+
 impl<T: Array> Graph<T> {
     /// Checks that each value is defined once, before its use, with the spec that it declares.
     pub(crate) fn validate<E: Engine<Buffer = T>>(&self, engine: &E) -> Result<()> {
@@ -77,6 +92,8 @@ impl<T: Array> Graph<T> {
         }
         for (value, buffer) in &self.constants {
             scope.define_as(*value, buffer.spec())?;
+            let is_fixed = self.extents(*value).iter().all(|size| matches!(size, Extent::Fixed(_)));
+            ensure!(is_fixed, Value, "value {value} is a constant, so its sizes cannot be bound");
         }
         for &value in &self.stable {
             scope.read(value)?;

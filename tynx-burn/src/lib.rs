@@ -12,9 +12,10 @@ mod graph;
 mod infer;
 mod op;
 mod own;
-mod program;
 #[doc(hidden)]
 pub mod python;
+mod schedule;
+mod sizes;
 mod spec;
 
 #[cfg(feature = "burn")]
@@ -27,5 +28,6 @@ pub use graph::{Graph, Node, Values};
 pub use infer::Specs;
 pub use op::{Binary, Combine, Compare, Gelu, Op, Reduce, Unary, Window};
 pub use own::{Own, OwnOp, Settings};
-pub use program::{Kernel, Program, Run, Step};
+pub use schedule::{Kernel, Run, Schedule, Step};
+pub use sizes::{Extent, Extents};
 pub use spec::{DType, Dims, MAX_RANK, Scalar, Spec, broadcast};

@@ -16,7 +16,7 @@ def sessions(name):
 
 
 def trace_count(session):
-    return session._program(()).only_segment.trace_count
+    return session._whole.runner.only_segment.trace_count
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet18-torchscript"])

@@ -16,19 +16,20 @@ use crate::simd::{Simd, vectorized};
 use crate::tensor::Tensor;
 use crate::threads::{SyncPtr, parallel_rows};
 
-/// A product's three stacks. If `b` is one matrix, the batch joins the rows.
+/// A product's three stacks. If `b` is one matrix, the batch joins the rows. If it `is_packed`, its
+/// stack has no address.
 #[inline]
-fn stacks(a: &Tensor, b: &Tensor, c: &Tensor) -> [Stack; 3] {
+fn stacks(a: &Tensor, b: &Tensor, c: &Tensor, is_packed: bool) -> [Stack; 3] {
     let rank = c.rank();
     let shared = (0..rank - 2).all(|axis| b.broadcast_stride(axis, rank) == 0);
     let first_row = if shared { 0 } else { rank - 2 };
     let over = |x: &Tensor, axes: std::ops::Range<usize>| {
         Axis::new(axes.map(|axis| (c.shape()[axis], x.broadcast_stride(axis, rank))))
     };
-    let stack = |x: &Tensor, rows: Axis| {
+    let stack = |x: &Tensor, start: *mut f32, rows: Axis| {
         let (size, stride) = x.dim(x.rank() - 1);
         Stack {
-            start: SyncPtr(x.ptr()),
+            start: SyncPtr(start),
             batch: over(x, 0..first_row),
             rows,
             columns: Axis::strided(size, stride),
@@ -36,9 +37,13 @@ fn stacks(a: &Tensor, b: &Tensor, c: &Tensor) -> [Stack; 3] {
     };
     let (depth, stride) = b.dim(b.rank() - 2);
     [
-        stack(a, over(a, first_row..rank - 1)),
-        stack(b, Axis::strided(depth, stride)),
-        stack(c, over(c, first_row..rank - 1)),
+        stack(a, a.ptr(), over(a, first_row..rank - 1)),
+        stack(
+            b,
+            if is_packed { std::ptr::null_mut() } else { b.ptr() },
+            Axis::strided(depth, stride),
+        ),
+        stack(c, c.ptr(), over(c, first_row..rank - 1)),
     ]
 }
 
@@ -52,14 +57,18 @@ fn is_panel(b: &Tensor) -> bool {
 /// The panels of a matrix `b`, if they are worth keeping.
 #[inline]
 fn kept_panels(b: &Tensor) -> Result<Option<Arc<Block>>> {
-    let last = b.rank() - 1;
-    b.packed(&[Form::Panels as isize], || {
+    fn matrix(b: &Tensor) -> Stack {
+        let last = b.rank() - 1;
         let (rows, columns) = (b.axis(last - 1..last), b.axis(last..last + 1));
+        Stack { start: SyncPtr(b.ptr()), batch: Axis::strided(1, 1), rows, columns }
+    }
+    b.packed_instead(
+        &[Form::Panels as isize],
         // SAFETY: the stack walks the indices of `b`.
-        unsafe {
-            Stack { start: SyncPtr(b.ptr()), batch: Axis::strided(1, 1), rows, columns }.pack()
-        }
-    })
+        |b| unsafe { matrix(b).pack() },
+        // SAFETY: likewise, and this `b` is new and dense.
+        |panels, b| unsafe { matrix(b).unpack(panels) },
+    )
 }
 
 /// One row times a small matrix, as in a policy or a recurrent cell. Setting up a general product
@@ -98,7 +107,7 @@ pub fn matmul(a: &Tensor, b: &Tensor, mut epilogue: Epilogue, spec: &Spec) -> Re
     let finish = epilogue.finish(&order)?;
     let is_matrix = (0..rank - 2).all(|axis| b.broadcast_stride(axis, rank) == 0);
     let (columns, depth) = (spec.shape[rank - 1], a.shape()[a.rank() - 1]);
-    if is_matrix && thin::suits(spec.count() / columns, b) {
+    if is_matrix && thin::suits(spec.count() / columns, b) && !b.is_released() {
         let a = a.clone().expand(&[&spec.shape[..rank - 1], &[depth]].concat()).contiguous()?;
         // SAFETY: `a` has a row for each of the new result's, and the finish is laid out for that.
         unsafe { thin::multiply(&a, b, finish, epilogue.function, &result)? };
@@ -122,7 +131,7 @@ pub fn matmul(a: &Tensor, b: &Tensor, mut epilogue: Epilogue, spec: &Spec) -> Re
                 }
             }
             _ => {
-                let [left, right, target] = &stacks(a, b, &result);
+                let [left, right, target] = &stacks(a, b, &result, packed.is_some());
                 let product = Product::new(left, right, target);
                 Product {
                     packed: packed.as_deref(),
@@ -177,7 +186,7 @@ fn subtract_with<V: Simd>(row: &[u8], zero: i16, dtype: DType, out: &mut [i16]) 
 pub fn matmul_integer([a, b, a_zero, b_zero]: [Tensor; 4], spec: &Spec) -> Result<Tensor> {
     let (a, b_zero) = (pairs(a, a_zero.memory())?, b_zero.contiguous()?);
     let result = Tensor::empty(spec)?;
-    let [left, mut right, target] = stacks(&a, &b, &result);
+    let [left, mut right, target] = stacks(&a, &b, &result, true);
     right.rows = Axis::strided(left.columns.len(), 1);
     let pack = || -> Result<Block> {
         let mut swapped: Dims = (0..b.rank()).collect();
@@ -185,10 +194,11 @@ pub fn matmul_integer([a, b, a_zero, b_zero]: [Tensor; 4], spec: &Spec) -> Resul
         let mut wide = pairs(b.clone().permute(&swapped), b_zero.memory())?.permute(&swapped);
         // A batch that is only broadcast must stay so, or the stacks would differ.
         for axis in (0..b.rank() - 2).filter(|&axis| b.strides[axis] == 0) {
-            wide.strides[axis] = 0;
+            let shape = wide.spec.shape.clone();
+            wide = wide.narrow(axis, 0, 1, 1).expand(&shape);
         }
         // SAFETY: the stack walks the indices of `wide`.
-        unsafe { stacks(&a, &wide, &result)[1].pack() }
+        unsafe { stacks(&a, &wide, &result, false)[1].pack() }
     };
     let zeros = b_zero
         .memory::<u8>()

@@ -3,6 +3,7 @@
 pub mod adam;
 pub mod attention;
 pub mod blocks;
+pub mod concat;
 pub mod conv;
 pub mod copy;
 pub mod decoder;

@@ -1,4 +1,4 @@
-//! Joining, padding and indexing, for every dtype.
+//! Padding and indexing, for every dtype.
 
 use std::cmp::Ordering;
 
@@ -8,17 +8,6 @@ use super::copy::{by_size, copy_run};
 use crate::memory::Element;
 use crate::tensor::Tensor;
 use crate::threads::{SyncPtr, parallel_ranges, parallel_rows};
-
-pub fn concat(parts: &[Tensor], axis: usize, spec: &Spec) -> Result<Tensor> {
-    let largest = parts.iter().max_by_key(|part| part.shape()[axis]).expect("there is an operand");
-    let mut result = Tensor::empty_in(spec, largest.order().into_iter())?;
-    let mut starts = Dims::from_elem(0, spec.rank());
-    for part in parts {
-        result.assign(&starts, None, part);
-        starts[axis] += part.shape()[axis];
-    }
-    Ok(result)
-}
 
 pub fn slice_assign(
     x: Tensor,
@@ -155,6 +144,14 @@ pub fn scatter(
     combine: Combine,
 ) -> Result<Tensor> {
     let (indices, updates) = (checked_indices(indices, x.shape()[axis])?, updates.contiguous()?);
+    // A cache is shared with its earlier values, so writing to it would take a copy of it all.
+    let is_slight = updates.spec.count() <= x.spec.count() / 4;
+    if combine == Combine::Set && is_slight && !x.is_exclusive(1) {
+        let present = gather(&x, indices.clone(), axis, &updates.spec)?;
+        if present.memory::<u32>() == updates.memory::<u32>() {
+            return Ok(x);
+        }
+    }
     let (mut result, size, inner) = target(x, axis)?;
     let count = indices.shape()[axis] * inner;
     parallel_rows(

@@ -5,11 +5,11 @@
 //! stays bounded even when shapes never repeat.
 
 use std::alloc::{self, Layout};
-use std::cell::UnsafeCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
+
+use super::Locked;
 
 const ALIGN: usize = 64;
 const REGION_BYTES: usize = 64 << 20;
@@ -34,57 +34,17 @@ struct Heap {
     releases: usize,
 }
 
-/// A spin lock, because a `Mutex` cannot be held across `fork` and released in both processes.
-struct Locked {
-    held: AtomicBool,
-    heap: UnsafeCell<Heap>,
-}
-
-// SAFETY: `heap` is reached only in `with_heap`, while `held` is set.
-unsafe impl Sync for Locked {}
-
-static HEAP: Locked = Locked {
-    held: AtomicBool::new(false),
-    heap: UnsafeCell::new(Heap {
-        regions: Vec::new(),
-        free_by_address: BTreeMap::new(),
-        free_by_size: BTreeSet::new(),
-        releases: 0,
-    }),
-};
-
-extern "C" fn lock() {
-    crate::threads::wait_until(|| !HEAP.held.swap(true, Ordering::Acquire));
-}
-
-extern "C" fn unlock() {
-    HEAP.held.store(false, Ordering::Release);
-}
-
-fn with_heap<T>(work: impl FnOnce(&mut Heap) -> T) -> T {
-    lock();
-    // SAFETY: the lock is held.
-    let result = work(unsafe { &mut *HEAP.heap.get() });
-    unlock();
-    result
-}
-
-/// Makes `fork` wait until no thread is inside the heap. Call it once.
-pub fn prepare_for_fork() {
-    #[cfg(unix)]
-    // SAFETY: the handlers only set and clear a flag.
-    unsafe {
-        libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock));
-    }
-}
+static HEAP: Locked<Heap> = Locked::new(Heap::new());
 
 pub fn allocate(bytes: usize) -> Option<NonNull<u8>> {
     let bytes = bytes.checked_next_multiple_of(ALIGN)?;
-    NonNull::new(ptr::with_exposed_provenance_mut(with_heap(|heap| heap.allocate(bytes))?))
+    NonNull::new(ptr::with_exposed_provenance_mut(HEAP.with(|heap| heap.allocate(bytes))?))
 }
 
-pub fn release(start: NonNull<u8>, bytes: usize) {
-    with_heap(|heap| heap.release(start.addr().get(), bytes.next_multiple_of(ALIGN)));
+/// # Safety
+/// `allocate(bytes)` must have given `start`, which is not used again.
+pub unsafe fn release(start: NonNull<u8>, bytes: usize) {
+    HEAP.with(|heap| heap.release(start.addr().get(), bytes.next_multiple_of(ALIGN)));
 }
 
 impl Region {
@@ -111,6 +71,15 @@ impl Region {
 }
 
 impl Heap {
+    const fn new() -> Self {
+        Self {
+            regions: Vec::new(),
+            free_by_address: BTreeMap::new(),
+            free_by_size: BTreeSet::new(),
+            releases: 0,
+        }
+    }
+
     fn insert(&mut self, start: usize, bytes: usize) {
         self.free_by_address.insert(start, bytes);
         self.free_by_size.insert((bytes, start));

@@ -1,6 +1,7 @@
 //! Memory for tensors and for kernels' temporaries.
 
 mod heap;
+mod lock;
 
 use std::alloc::{self, Layout};
 use std::cell::RefCell;
@@ -10,7 +11,7 @@ use std::slice;
 
 use tynx_burn::{Error, ErrorKind, Result};
 
-pub use heap::prepare_for_fork;
+pub use lock::{Locked, prepare_for_fork};
 
 /// Up to this size the system allocator is quicker than the heap, and never page-faults.
 const SMALL_BYTES: usize = 1008;
@@ -92,7 +93,8 @@ impl Drop for Block {
             // SAFETY: `new` allocated it with this layout.
             unsafe { alloc::dealloc(self.start.as_ptr(), small_layout(self.bytes)) }
         } else {
-            heap::release(self.start, self.bytes);
+            // SAFETY: `new` took it from the heap, with this size.
+            unsafe { heap::release(self.start, self.bytes) }
         }
     }
 }

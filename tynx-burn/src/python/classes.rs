@@ -26,7 +26,7 @@ macro_rules! python_classes {
         /// A compiled graph.
         #[::pyo3::pyclass(frozen, module = $module)]
         pub struct Executable {
-            program: $crate::Program<$engine>,
+            compiled: $crate::python::Compiled<$engine>,
             engine: ::std::sync::Arc<$engine>,
         }
 
@@ -78,7 +78,7 @@ macro_rules! python_classes {
             #[pymethods]
             impl Buffer {
                 unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ::pyo3::ffi::Py_buffer, flags: ::std::ffi::c_int) -> PyResult<()> {
-                    let bytes = <$engine as $crate::Engine>::host_bytes(&this.get().buffer);
+                    let bytes = $crate::guard(|| Ok(<$engine as $crate::Engine>::host_bytes(&this.get().buffer)))?;
                     // SAFETY: Python passes a view to fill, and this object keeps the bytes alive.
                     unsafe { python::host::lend(this.as_any(), bytes, view, flags) }
                 }
@@ -102,6 +102,11 @@ macro_rules! python_classes {
                     PyFrozenSet::new(py, python::dtypes(&*self.engine))
                 }
 
+                #[getter]
+                fn binds_sizes(&self) -> bool {
+                    true
+                }
+
                 fn from_numpy<'py>(&self, array: &Object<'py>) -> PyResult<Object<'py>> {
                     python::from_numpy::<Buffer>(&self.engine, array)
                 }
@@ -119,8 +124,8 @@ macro_rules! python_classes {
                 }
 
                 fn compile(&self, graph: &Object<'_>) -> PyResult<Executable> {
-                    let program = python::compile::<Buffer>(&self.engine, graph)?;
-                    Ok(Executable { program, engine: self.engine.clone() })
+                    let compiled = python::compile::<Buffer>(&self.engine, graph)?;
+                    Ok(Executable { compiled, engine: self.engine.clone() })
                 }
 
                 fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
@@ -139,8 +144,14 @@ macro_rules! python_classes {
             impl BoundExecutable {
                 #[pyo3(signature = (arrays, /))]
                 fn run<'py>(&self, arrays: &Object<'py>) -> PyResult<Bound<'py, PyList>> {
-                    let Executable { program, engine } = self.executable.get();
-                    python::replay_arrays(&**engine, program, arrays, &self.rest)
+                    let Executable { compiled, engine } = self.executable.get();
+                    python::replay_arrays(&**engine, &compiled.schedule, arrays, &self.rest)
+                }
+
+                #[pyo3(signature = (arrays, /))]
+                fn attempt<'py>(&self, arrays: &Object<'py>) -> PyResult<Option<Bound<'py, PyList>>> {
+                    let Executable { compiled, engine } = self.executable.get();
+                    python::attempt_arrays(&**engine, &compiled.schedule, arrays, &self.rest)
                 }
             }
 
@@ -148,7 +159,13 @@ macro_rules! python_classes {
             impl Executable {
                 #[pyo3(signature = (inputs, donated, /))]
                 fn run<'py>(&self, inputs: &Object<'py>, donated: &Object<'py>) -> PyResult<Bound<'py, PyList>> {
-                    python::replay::<Buffer>(&self.engine, &self.program, inputs, donated)
+                    python::replay::<Buffer>(&self.engine, &self.compiled.schedule, inputs, donated)
+                }
+
+                #[pyo3(signature = (sizes, /))]
+                fn resized(&self, sizes: &Object<'_>) -> PyResult<Option<Self>> {
+                    let compiled = self.compiled.resized(&self.engine, sizes)?;
+                    Ok(compiled.map(|compiled| Self { compiled, engine: self.engine.clone() }))
                 }
 
                 fn bind(this: Py<Self>, rest: &Object<'_>) -> PyResult<BoundExecutable> {
@@ -157,7 +174,7 @@ macro_rules! python_classes {
                 }
 
                 fn profile(&self, inputs: &Object<'_>) -> PyResult<Vec<python::StepTiming>> {
-                    python::profile::<Buffer>(&self.engine, &self.program, inputs)
+                    python::profile::<Buffer>(&self.engine, &self.compiled.schedule, inputs)
                 }
             }
         };

@@ -30,6 +30,14 @@ impl Export {
         read(&export)
     }
 
+    fn bytes(&self) -> &[u8] {
+        match self.0.len as usize {
+            0 => &[],
+            // SAFETY: the export keeps `len` contiguous bytes alive.
+            len => unsafe { slice::from_raw_parts(self.0.buf.cast::<u8>(), len) },
+        }
+    }
+
     /// Needs an export made with `PyBUF_FORMAT`.
     fn spec(&self) -> Result<Spec> {
         let view = &self.0;
@@ -81,14 +89,25 @@ pub fn read<T>(
     copy: impl FnOnce(&Spec, &[u8]) -> Result<T>,
 ) -> PyResult<T> {
     Export::with(array, ffi::PyBUF_FORMAT, |export| {
-        let bytes = match export.0.len as usize {
-            0 => &[],
-            // SAFETY: the export keeps `len` contiguous bytes alive until this closure returns.
-            len => unsafe { slice::from_raw_parts(export.0.buf.cast::<u8>(), len) },
-        };
-        let copied = export.spec().and_then(|spec| copy(&spec, bytes));
+        let copied = export.spec().and_then(|spec| copy(&spec, export.bytes()));
         Ok(copied.map_err(|error| error.within("from_numpy", ""))?)
     })
+}
+
+/// Lends the bytes of `array` to `copy`, if it is a plain, C-ordered NumPy array of `spec`.
+pub fn read_if<T>(
+    array: &Bound<'_, PyAny>,
+    spec: &Spec,
+    copy: impl FnOnce(&[u8]) -> Result<T>,
+) -> PyResult<Option<T>> {
+    if !array.get_type().is(&numpy(array.py())?.array) {
+        return Ok(None);
+    }
+    let copied = Export::with(array, ffi::PyBUF_FORMAT, |export| {
+        Ok(export.spec().is_ok_and(|own| own == *spec).then(|| copy(export.bytes())))
+    });
+    // An array that NumPy will not export has another order, or a dtype that no graph takes.
+    Ok(copied.ok().flatten().transpose()?)
 }
 
 /// `numpy.ndarray`, and NumPy's dtype for each of ours that it has.
@@ -97,14 +116,10 @@ struct NumPy {
     dtypes: Vec<Option<Py<PyAny>>>,
 }
 
-/// An array of `spec` over the memory that `owner` exports, or else over new memory.
-pub(super) fn array<'py>(
-    py: Python<'py>,
-    spec: &Spec,
-    owner: Option<Bound<'py, PyAny>>,
-) -> PyResult<Bound<'py, PyAny>> {
+#[inline]
+fn numpy(py: Python<'_>) -> PyResult<&NumPy> {
     static NUMPY: PyOnceLock<NumPy> = PyOnceLock::new();
-    let numpy = NUMPY.get_or_try_init(py, || {
+    NUMPY.get_or_try_init(py, || {
         let module = py.import("numpy")?;
         let dtype = |&dtype: &DType| match dtype {
             DType::BF16 => Ok(None),
@@ -112,7 +127,16 @@ pub(super) fn array<'py>(
         };
         let dtypes = DType::ALL.iter().map(dtype).collect::<PyResult<_>>()?;
         PyResult::Ok(NumPy { array: module.getattr("ndarray")?.unbind(), dtypes })
-    })?;
+    })
+}
+
+/// An array of `spec` over the memory that `owner` exports, or else over new memory.
+pub(super) fn array<'py>(
+    py: Python<'py>,
+    spec: &Spec,
+    owner: Option<Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let numpy = numpy(py)?;
     let dtype = numpy.dtypes[spec.dtype as usize].as_ref();
     let dtype = dtype.ok_or_else(|| {
         Error::new(ErrorKind::Type, "to_numpy: NumPy has no bfloat16; cast first")
@@ -138,6 +162,46 @@ pub unsafe fn lend(
         0 => Ok(()),
         _ => Err(PyErr::fetch(owner.py())),
     }
+}
+
+/// Memory that a backend has given away, under an array.
+#[pyclass(frozen, module = "tynx.backend")]
+struct Memory {
+    start: usize,
+    len: usize,
+    _owner: Box<dyn Send + Sync>,
+}
+
+#[pymethods]
+impl Memory {
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
+        let (start, len) =
+            (std::ptr::with_exposed_provenance_mut(this.get().start), this.get().len);
+        // SAFETY: Python passes a view to fill, which takes a reference to this object.
+        match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, len as isize, 0, flags) }
+        {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(this.py())),
+        }
+    }
+}
+
+/// A writable array of `spec` over `bytes`.
+///
+/// # Safety
+/// `bytes` must stay valid for as long as `owner` lives, and nothing else may touch them.
+pub(super) unsafe fn adopt<'py>(
+    py: Python<'py>,
+    spec: &Spec,
+    bytes: *mut [u8],
+    owner: Box<dyn Send + Sync>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let memory = Memory { start: bytes.expose_provenance(), len: bytes.len(), _owner: owner };
+    array(py, spec, Some(Bound::new(py, memory)?.into_any()))
 }
 
 /// Makes an array of `spec`, whose bytes `fill` writes.

@@ -4,6 +4,7 @@
 //! classes, and each of their methods calls a function here.
 
 mod classes;
+mod graphs;
 pub mod host;
 pub mod parse;
 
@@ -16,14 +17,19 @@ use smallvec::SmallVec;
 
 use crate::engine::check_spec;
 use crate::{
-    Array, Buffers, DType, Engine, Error, ErrorKind, Program, Result, Spec, check_op, guard,
+    Array, Buffers, DType, Engine, Error, ErrorKind, Result, Schedule, Spec, check_op, guard,
 };
+
+pub use graphs::Compiled;
 
 type Object<'py> = Bound<'py, PyAny>;
 type Buffer<H> = <<H as Handle>::Engine as Engine>::Buffer;
 
 /// How long a replay runs between looks for signals.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
+
+/// A smaller array is copied sooner than its memory is borrowed or given away.
+const SHARED_BYTES: usize = 16 << 10;
 
 /// A wheel's Python class for buffers.
 pub trait Handle {
@@ -70,14 +76,30 @@ pub fn from_numpy<'py, H: Handle>(
     engine: &Arc<H::Engine>,
     array: &Object<'py>,
 ) -> PyResult<Object<'py>> {
-    H::wrap(array.py(), engine, upload(&**engine, array)?)
+    H::wrap(
+        array.py(),
+        engine,
+        host::read(array, |spec, bytes| upload(&**engine, array, spec, bytes, false))?,
+    )
 }
 
-fn upload<E: Engine>(engine: &E, array: &Object<'_>) -> PyResult<E::Buffer> {
-    host::read(array, |spec, bytes| {
-        check_spec(engine, spec)?;
-        call(array.py(), engine, bytes.len() as f64, || engine.upload(spec, bytes))
-    })
+/// A buffer that `borrows` must not outlast the call, since its array may be written afterwards.
+fn upload<E: Engine>(
+    engine: &E,
+    array: &Object<'_>,
+    spec: &Spec,
+    bytes: &[u8],
+    borrows: bool,
+) -> Result<E::Buffer> {
+    check_spec(engine, spec)?;
+    if borrows && bytes.len() >= SHARED_BYTES {
+        // SAFETY: an array keeps its memory for as long as another reference to it lives.
+        let lent = unsafe { engine.borrow(spec, bytes, Box::new(array.clone().unbind())) };
+        if let Some(buffer) = lent {
+            return Ok(buffer);
+        }
+    }
+    call(array.py(), engine, bytes.len() as f64, || engine.upload(spec, bytes))
 }
 
 fn download<'py, E: Engine>(
@@ -95,7 +117,7 @@ pub fn to_numpy<'py, H: Handle>(
     buffer: &Object<'py>,
 ) -> PyResult<Object<'py>> {
     let (py, buffer) = (buffer.py(), unwrap::<H>(engine, buffer)?);
-    match H::Engine::host_bytes(buffer) {
+    match guard(|| Ok(H::Engine::host_bytes(buffer)))? {
         // The array gets a handle of its own, so that kernels see the memory as shared.
         Some(_) => host::array(py, buffer.spec(), Some(H::wrap(py, engine, buffer.clone())?)),
         None => download(py, &**engine, buffer),
@@ -156,9 +178,8 @@ pub fn synchronize<E: Engine>(py: Python<'_>, engine: &E) -> PyResult<()> {
 pub fn compile<H: Handle>(
     engine: &Arc<H::Engine>,
     graph: &Object<'_>,
-) -> PyResult<Program<H::Engine>> {
-    let parsed = parse::graph::<H::Engine>(graph, |buffer| unwrap::<H>(engine, buffer).cloned())?;
-    Ok(graph.py().detach(|| guard(|| Program::compile(&**engine, parsed)))?)
+) -> PyResult<Compiled<H::Engine>> {
+    Compiled::new(&**engine, graph, |buffer| unwrap::<H>(engine, buffer).cloned())
 }
 
 /// Lends the buffers in the sequence `inputs` to `work`.
@@ -178,14 +199,14 @@ fn with_buffers<H: Handle, T>(
 
 pub fn replay<'py, H: Handle>(
     engine: &Arc<H::Engine>,
-    program: &Program<H::Engine>,
+    schedule: &Schedule<H::Engine>,
     inputs: &Object<'py>,
     donated: &Object<'py>,
 ) -> PyResult<Bound<'py, PyList>> {
     let py = inputs.py();
     let donated: Vec<usize> = parse::collect(donated, parse::size)?;
     with_buffers::<H, _>(engine, inputs, |inputs| {
-        run_to_end(py, &**engine, program, inputs, &donated, |buffer| H::wrap(py, engine, buffer))
+        run_to_end(py, &**engine, schedule, inputs, &donated, |buffer| H::wrap(py, engine, buffer))
     })
 }
 
@@ -200,27 +221,69 @@ pub fn buffers<H: Handle>(
 /// Runs a graph from arrays to arrays. `rest` are the inputs that follow `arrays`.
 pub fn replay_arrays<'py, E: Engine>(
     engine: &E,
-    program: &Program<E>,
+    schedule: &Schedule<E>,
     arrays: &Object<'py>,
     rest: &[E::Buffer],
 ) -> PyResult<Bound<'py, PyList>> {
-    let (py, mut uploaded) = (arrays.py(), Buffers::new());
-    parse::for_each(arrays, |array| upload(engine, &array).map(|buffer| uploaded.push(buffer)))?;
+    let mut uploaded = Buffers::new();
+    parse::for_each(arrays, |array| {
+        let buffer = host::read(&array, |spec, bytes| upload(engine, &array, spec, bytes, true));
+        buffer.map(|buffer| uploaded.push(buffer))
+    })?;
+    run_to_arrays(arrays.py(), engine, schedule, &uploaded, rest)
+}
+
+/// [`replay_arrays`], or `None` unless `arrays` is a list of just such arrays as the graph takes.
+pub fn attempt_arrays<'py, E: Engine>(
+    engine: &E,
+    schedule: &Schedule<E>,
+    arrays: &Object<'py>,
+    rest: &[E::Buffer],
+) -> PyResult<Option<Bound<'py, PyList>>> {
+    let (specs, mut uploaded) = (schedule.inputs(), Buffers::new());
+    let arrays = arrays.cast::<PyList>()?;
+    if arrays.len() + rest.len() != specs.len() {
+        return Ok(None);
+    }
+    for (array, spec) in arrays.iter().zip(specs) {
+        match host::read_if(&array, spec, |bytes| upload(engine, &array, spec, bytes, true))? {
+            Some(buffer) => uploaded.push(buffer),
+            None => return Ok(None),
+        }
+    }
+    run_to_arrays(arrays.py(), engine, schedule, &uploaded, rest).map(Some)
+}
+
+#[inline]
+fn run_to_arrays<'py, E: Engine>(
+    py: Python<'py>,
+    engine: &E,
+    schedule: &Schedule<E>,
+    uploaded: &[E::Buffer],
+    rest: &[E::Buffer],
+) -> PyResult<Bound<'py, PyList>> {
     let inputs: SmallVec<[&E::Buffer; 16]> = uploaded.iter().chain(rest).collect();
-    run_to_end(py, engine, program, &inputs, &[], |buffer| download(py, engine, &buffer))
+    run_to_end(py, engine, schedule, &inputs, &[], |mut buffer| {
+        let (spec, is_large) = (buffer.spec().clone(), buffer.spec().bytes() >= SHARED_BYTES);
+        match is_large.then(|| E::own_bytes(&mut buffer)).flatten().map(std::ptr::from_mut) {
+            // SAFETY: the buffer keeps these bytes where they are, and nothing else can reach it.
+            Some(bytes) => unsafe { host::adopt(py, &spec, bytes, Box::new(buffer)) },
+            None => download(py, engine, &buffer),
+        }
+    })
 }
 
 #[inline]
 fn run_to_end<'py, E: Engine>(
     py: Python<'py>,
     engine: &E,
-    program: &Program<E>,
+    schedule: &Schedule<E>,
     inputs: &[&E::Buffer],
     donated: &[usize],
     export: impl Fn(E::Buffer) -> PyResult<Object<'py>>,
 ) -> PyResult<Bound<'py, PyList>> {
-    let mut run = program.start(engine, inputs, donated)?;
-    if engine.is_brief(program.work()) {
+    let mut run = schedule.start(engine, inputs, donated)?;
+    if engine.is_brief(schedule.work()) {
         run.advance(None)?;
     }
     while !run.is_finished() {
@@ -239,27 +302,22 @@ pub type StepTiming = (String, String, f64, f64);
 
 pub fn profile<H: Handle>(
     engine: &Arc<H::Engine>,
-    program: &Program<H::Engine>,
+    schedule: &Schedule<H::Engine>,
     inputs: &Object<'_>,
 ) -> PyResult<Vec<StepTiming>> {
     let py = inputs.py();
     with_buffers::<H, _>(engine, inputs, |inputs| {
-        let mut run = program.start(engine, inputs, &[])?;
+        let mut run = schedule.start(engine, inputs, &[])?;
         synchronize(py, &**engine)?;
         let mut timings = Vec::new();
-        for step in program.steps() {
-            let elapsed = call(py, &**engine, step.flops, || {
+        for (step, flops) in schedule.steps() {
+            let elapsed = call(py, &**engine, flops, || {
                 let start = Instant::now();
                 run.advance(Some(start))?;
                 engine.synchronize()?;
                 Ok(start.elapsed())
             })?;
-            timings.push((
-                step.name.to_string(),
-                step.label.clone(),
-                elapsed.as_secs_f64(),
-                step.flops,
-            ));
+            timings.push((step.name.to_string(), step.label.clone(), elapsed.as_secs_f64(), flops));
             py.check_signals()?;
         }
         Ok(timings)

@@ -1,10 +1,10 @@
-//! Reads primitives, settings and graphs from Python objects.
+//! Reads primitives and their settings from Python objects.
 
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyList, PyString, PyTuple};
 use pyo3::{PyErr, intern};
 
-use crate::{Binary, Combine, Compare, DType, Dims, Error, ErrorKind, Gelu, Graph, Node, Op};
+use crate::{Binary, Combine, Compare, DType, Dims, Error, ErrorKind, Gelu, Op};
 use crate::{Engine, Reduce, Result, Scalar, Settings, Spec, Unary, Window};
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -33,11 +33,11 @@ pub fn collect<'py, T, C: Default + Extend<T>>(
     Ok(all)
 }
 
-fn text<'a>(object: &'a Object<'_>) -> PyResult<&'a str> {
+pub fn text<'a>(object: &'a Object<'_>) -> PyResult<&'a str> {
     object.cast::<PyString>()?.to_str()
 }
 
-fn invalid(expected: &str, got: &Object<'_>) -> PyErr {
+pub fn invalid(expected: &str, got: &Object<'_>) -> PyErr {
     Error::new(ErrorKind::Value, format!("expected {expected}, got {got:?}")).into()
 }
 
@@ -224,7 +224,7 @@ pub fn known_op<E: Engine>(name: &str, settings: &Object<'_>) -> Result<Op> {
         .ok_or_else(|| Error::new(ErrorKind::NotImplemented, "there is no such primitive"))
 }
 
-fn fields<'a, 'py>(
+pub fn fields<'a, 'py>(
     record: &'a Object<'py>,
     count: usize,
     expected: &str,
@@ -236,31 +236,4 @@ fn fields<'a, 'py>(
 pub fn spec(object: &Object<'_>) -> PyResult<Spec> {
     let spec = fields(object, 2, "a Spec")?;
     Ok(Spec { shape: dims(&spec.get_item(0)?)?, dtype: dtype(&spec.get_item(1)?)? })
-}
-
-fn node<E: Engine>(object: &Object<'_>) -> PyResult<Node> {
-    let node = fields(object, 5, "a Node")?;
-    let (name, label) = (node.get_item(0)?, node.get_item(4)?);
-    let (name, label) = (text(&name)?, label.cast::<PyString>()?.to_string_lossy());
-    Ok(Node {
-        op: known_op::<E>(name, &node.get_item(3)?).map_err(|error| error.within(name, &label))?,
-        inputs: collect(&node.get_item(1)?, size)?,
-        outputs: collect(&node.get_item(2)?, size)?,
-        label: label.into_owned(),
-    })
-}
-
-pub fn graph<E: Engine>(
-    graph: &Object<'_>,
-    buffer: impl Fn(&Object<'_>) -> PyResult<E::Buffer>,
-) -> PyResult<Graph<E::Buffer>> {
-    let constant = |item: &Object<'_>| Ok((size(&item.get_item(0)?)?, buffer(&item.get_item(1)?)?));
-    Ok(Graph {
-        values: collect(&graph.getattr("values")?, spec)?,
-        inputs: collect(&graph.getattr("inputs")?, size)?,
-        nodes: collect(&graph.getattr("nodes")?, node::<E>)?,
-        outputs: collect(&graph.getattr("outputs")?, size)?,
-        constants: collect(&graph.getattr("constants")?.call_method0("items")?, constant)?,
-        stable: collect(&graph.getattr("stable")?, size)?,
-    })
 }

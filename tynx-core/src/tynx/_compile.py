@@ -18,7 +18,8 @@ def _compiled_class(kind: Any) -> Any:
     def forwarded(name: str) -> property:
         return property(lambda self: getattr(self._compiled, name))
 
-    members = {name: forwarded(name) for name in ("graph_count", "replay_count", "clear_cache")}
+    counts = ("graph_count", "replay_count", "compile_count", "fallback_count")
+    members = {name: forwarded(name) for name in (*counts, "clear_cache")}
     return type(kind)(
         kind.__name__,
         (kind,),

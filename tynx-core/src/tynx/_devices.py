@@ -206,6 +206,21 @@ def get_num_threads() -> int:
     return int(getattr(as_device("cpu")._backend, "get_num_threads", lambda: 1)())
 
 
+class using_threads:
+    """A block in which this thread's calls to a backend use `count` threads, if it has any."""
+
+    __slots__ = ("_before", "_count", "_set")
+
+    def __init__(self, device: Device, count: int) -> None:
+        self._set, self._count = getattr(device._backend, "set_own_threads", int), count
+
+    def __enter__(self) -> None:
+        self._before = self._set(self._count)
+
+    def __exit__(self, *exception: object) -> None:
+        self._set(self._before)
+
+
 def set_num_threads(count: int) -> None:
     """Set how many threads the CPU backend uses."""
     if not isinstance(count, int) or count < 1:

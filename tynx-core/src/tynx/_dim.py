@@ -27,6 +27,9 @@ class SizeScope:
     def __init__(self) -> None:
         self.hints: dict[str, int] = {}
         self.guards: dict[str, None] = {}
+        self.pins_text = False
+        """Whether printing a size pins it, for code that may do more with text than show it."""
+        self._condition = 0, "True"
 
     def symbol(self, hint: int) -> int:
         """A new size, never negative, whose value in this trace is `hint`."""
@@ -34,9 +37,17 @@ class SizeScope:
         self.hints[name] = hint
         return _make({(name,): 1}, hint, self)
 
+    def pin(self) -> None:
+        """Admit no other sizes than this trace's."""
+        self.guards.update({f"{name} == {size}": None for name, size in self.hints.items()})
+
     def admits(self, sizes: Mapping[str, int]) -> bool:
         """Whether the trace would have gone the same way at these sizes."""
-        return all(evaluate(guard, sizes) for guard in self.guards)
+        count, condition = self._condition
+        if count != len(self.guards):
+            guards = list(self.guards)
+            count, condition = self._condition = len(guards), " and ".join(guards)
+        return bool(evaluate(condition, sizes))
 
 
 def _comparison(symbol: str, test: Callable[[Any, Any], bool]) -> Callable[[Dim, Any], Any]:
@@ -143,10 +154,10 @@ class Dim:
         return bool(self != 0)
 
     def __repr__(self) -> str:
-        return repr(self.hint)
+        return format(self, "")
 
     def __format__(self, spec: str) -> str:
-        return format(self.hint, spec)
+        return format(int(self) if self.scope.pins_text else self.hint, spec)
 
     def __deepcopy__(self, memo: object) -> Dim:
         return self
@@ -232,6 +243,13 @@ def source(size: Any) -> str:
     return size.source if type(size) is Dim else str(int(size))
 
 
+def formula(value: Any) -> str:
+    """The source of a size, or of nested tuples of them, for `evaluate`."""
+    if type(value) is tuple:
+        return f"({''.join([f'{formula(item)},' for item in value])})"
+    return source(value)
+
+
 def structure(value: Any) -> Any:
     """A hashable form of a size, a setting or a tuple of them. Comparing these records no guard."""
     kind = type(value)
@@ -281,11 +299,13 @@ def evaluate(expression: str, sizes: Mapping[str, int]) -> Any:
 
 
 class Sizes(dict[str, int]):
-    """The symbols' values, and those of the expressions met so far. A graph repeats a few."""
+    """The values of the expressions met so far, at these values of the symbols."""
 
     def __init__(self, symbols: Mapping[str, int]) -> None:
-        super().__init__(symbols)
         self._symbols = symbols
+
+    def __bool__(self) -> bool:
+        return bool(self._symbols)
 
     def __missing__(self, expression: str) -> int:
         self[expression] = value = cast(int, evaluate(expression, self._symbols))
@@ -298,4 +318,4 @@ def substitute(value: Any, sizes: Mapping[str, int]) -> Any:
         return tuple([x if type(x) is int else substitute(x, sizes) for x in value])
     if type(value) is not Dim:
         return value
-    return sizes[value.source] if type(sizes) is Sizes else evaluate(value.source, sizes)
+    return sizes[value.source] if isinstance(sizes, Sizes) else evaluate(value.source, sizes)

@@ -30,6 +30,7 @@ __all__ = [
     "Interpreter",
     "Node",
     "Settings",
+    "Size",
     "Spec",
     "StepTiming",
     "check_wiring",
@@ -44,6 +45,12 @@ Buffer: TypeAlias = Any
 """A backend's own handle on an immutable array. Core never looks inside."""
 
 Settings: TypeAlias = Mapping[str, Any]
+
+
+class Size(int):
+    """In a graph's shapes and settings, the entry of `Graph.sizes` at `position`."""
+
+    position: int
 
 
 class Spec(NamedTuple):
@@ -65,7 +72,7 @@ class Node(NamedTuple):
 
 
 class Graph(NamedTuple):
-    """A pure function with fixed shapes. Each value is defined once, before its first use."""
+    """A pure function at one set of sizes. Each value is defined once, before its first use."""
 
     values: Sequence[Spec]
     inputs: Sequence[int]
@@ -77,6 +84,8 @@ class Graph(NamedTuple):
     """The values among `inputs` that tend to be the same buffer in every run: worth prepacking."""
     precision: str = "float32"
     """With "float16", products and convolutions may round float32 operands to that dtype."""
+    sizes: Sequence[int] = ()
+    """The values of the graph's `Size`s. Only a backend that `binds_sizes` is given any."""
 
 
 class Backend(Protocol):
@@ -87,7 +96,10 @@ class Backend(Protocol):
     - `compile`: see `CompilingBackend`. Without it, core replays a graph through `run`.
     - `describe() -> Mapping[str, str]`: facts for `tynx info`, such as adapters or instruction set.
     - `precisions`: the values of `Graph.precision` that it offers. By default, only "float32".
+    - `binds_sizes`: if true, its executables have `resized`, and its graphs may hold `Size`s.
     - `get_num_threads() -> int` and `set_num_threads(count)`.
+    - `set_own_threads(count) -> int`: overrules that count for the calling thread, or with 0 stops
+      doing so, and returns what it replaced.
     """
 
     @property
@@ -129,6 +141,12 @@ class Executable(Protocol):
     It may also have `profile(inputs)`, which runs the graph once and returns a tuple laid out as
     `StepTiming` for each step. And it may have `bind(last_inputs)`, whose result's `run(arrays)`
     takes the other inputs as arrays, checks their shape, dtype and layout, and returns new arrays.
+    That result may also have `attempt(list)`, which gives None for anything but plain arrays that
+    `run` takes.
+
+    `resized(sizes)` gives the executable of the same graph with these as `Graph.sizes`, and leaves
+    this one as it is. It gives None if the backend would refuse a node there, or would rather
+    compile again.
     """
 
     def run(self, inputs: Sequence[Buffer], donated: Sequence[int], /) -> Sequence[Buffer]:

@@ -24,10 +24,10 @@ fn patches(source: &Source, filters: &Filters) -> Stack {
     }
 }
 
-fn weights(Filters { view }: &Filters) -> Stack {
+fn weights(view: &Tensor, start: *mut f32) -> Stack {
     let last = view.rank() - 1;
     Stack {
-        start: SyncPtr(view.ptr()),
+        start: SyncPtr(start),
         batch: view.axis(0..1),
         rows: view.axis(1..last),
         columns: view.axis(last..last + 1),
@@ -48,11 +48,16 @@ fn pixels(start: SyncPtr<f32>, windows: &Windows, groups: usize, outputs: usize)
 /// # Safety
 /// As for [`super::correlate`], and `source` must be padded.
 pub unsafe fn correlate(source: &Source, filters: &Filters, output: Output) -> Result<()> {
-    let (a, b) = (patches(source, filters), weights(filters));
+    let (a, view) = (patches(source, filters), &filters.view);
     let c = pixels(output.start, &source.windows, filters.groups(), filters.outputs());
     // SAFETY: with the padding every tap lies in the image, and the caller vouches for the output.
     unsafe {
-        let packed = filters.view.packed(&[Form::Filters as isize], || b.pack())?;
+        let packed = view.packed_instead(
+            &[Form::Filters as isize],
+            |view| weights(view, view.ptr()).pack(),
+            |panels, view| weights(view, view.ptr()).unpack(panels),
+        )?;
+        let b = weights(view, if packed.is_some() { std::ptr::null_mut() } else { view.ptr() });
         let product = Product::new(&a, &b, &c);
         Product {
             packed: packed.as_deref(),
@@ -94,5 +99,5 @@ pub unsafe fn filter_grad(source: &Source, g: &Tensor, result: &Filters) -> Resu
     let a = Stack { start, batch, rows: columns, columns: rows };
     let b = pixels(SyncPtr(g.ptr()), &source.windows, result.groups(), result.outputs());
     // SAFETY: with the padding every tap lies in the image, and the caller vouches for the rest.
-    unsafe { Product::new(&a, &b, &weights(result)).run() }
+    unsafe { Product::new(&a, &b, &weights(&result.view, result.view.ptr())).run() }
 }

@@ -140,6 +140,31 @@ impl Stack {
         });
         Ok(block)
     }
+
+    /// Undoes [`Stack::pack`].
+    ///
+    /// # Safety
+    /// Every element that the axes describe must be distinct and writable.
+    pub unsafe fn unpack(&self, packed: &Block) {
+        let (kernels, depth, columns) = (Kernels::get(), self.rows.len(), self.columns.len());
+        let (len, panels) = (self.packed_len(), columns.div_ceil(kernels.width));
+        parallel_ranges(self.batch.len() * panels, 4 * depth * kernels.width, |tasks| {
+            for (index, first) in tasks.map(|task| (task / panels, task % panels * kernels.width)) {
+                let count = kernels.width.min(columns - first);
+                let offsets: Vec<_> =
+                    (first..first + count).map(|j| self.columns.offset(j)).collect();
+                let panel = packed.slice::<f32>()[index * len + first * depth..]
+                    .chunks(kernels.padded(count));
+                for (row, values) in panel.take(depth).enumerate() {
+                    let start = self.batch.offset(index) + self.rows.offset(row);
+                    for (offset, &value) in offsets.iter().zip(values) {
+                        // SAFETY: the caller vouches for the element, and no other task has it.
+                        unsafe { *self.start.at(start + offset) = value };
+                    }
+                }
+            }
+        });
+    }
 }
 
 /// `c = a b` for each matrix of a batch.

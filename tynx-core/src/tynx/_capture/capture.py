@@ -228,6 +228,7 @@ def trace_call(
         del result, tensors
         twins = [(original, weakref.ref(twin)) for original, twin in trace.stand_ins.values()]
         trace.stand_ins, trace.proxies, trace.grads = {}, [], {}
+        trace.guards.forget_temporaries(trace.assignments)
         if not _kept_tensors(trace):
             return Traced(Capture(trace, result_tree, outcome, backward, simplify))
 

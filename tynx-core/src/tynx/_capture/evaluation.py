@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from tynx._capture.builder import constant_tensor
 from tynx._capture.program import Program, Value, used_values
 from tynx._devices import Device
-from tynx._dim import substitute
+from tynx._dim import Sizes, substitute
 from tynx._engine.dispatch import apply_many
 from tynx._engine.state import current, using
 from tynx._engine.tensor import Tensor, wrap
@@ -27,7 +27,7 @@ def evaluate(
 ) -> list[Tensor]:
     """A program's outputs. They may be the inputs themselves, and need not be distinct."""
     live = dict(zip(program.inputs, inputs, strict=True))
-    uses = used_values(program.ops, program.outputs)
+    uses, sizes = used_values(program.ops, program.outputs), Sizes(sizes)
 
     def take(value: Value) -> Tensor:
         tensor = live[value] if value in live else constant_tensor(value, device)

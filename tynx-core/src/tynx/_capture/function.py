@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import functools
-import threading
 import types
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from tynx._capture import trees
+from tynx._capture.caches import (
+    MAX_GRAPHS_PER_SIGNATURE,
+    MAX_SIGNATURES,
+    ForkSafeLock,
+    remember,
+    with_room,
+)
 from tynx._capture.capture import Traced, trace_call
 from tynx._capture.comparison import first_difference
 from tynx._capture.guards import guard_variables
+from tynx._capture.plan import Plan
 from tynx._capture.program import Value
-from tynx._capture.replay import Plan, Replay
+from tynx._capture.replay import Replay
+from tynx._capture.shapes import ShapePattern, varying_axes
 from tynx._capture.trace import Trace
 from tynx._engine.state import current
 from tynx._engine.tape import Leaf
-from tynx._engine.tensor import Tensor
+from tynx._engine.tensor import Shape, Tensor
 from tynx._engine.transfer import checked_buffer
 from tynx._errors import CaptureError, CaptureWarning
 
@@ -27,15 +35,10 @@ _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 _ONLY_TENSORS = {Tensor}
 
-MAX_SIGNATURES = 64
-MAX_GRAPHS_PER_SIGNATURE = 8
-
-
-def remember(cache: dict[Any, list[Any]], key: Any, item: Any) -> None:
-    """Add to a bounded cache of lists. The signature added to longest ago goes first."""
-    cache[key] = [item, *cache.pop(key, ())][:MAX_GRAPHS_PER_SIGNATURE]
-    while len(cache) > MAX_SIGNATURES:
-        del cache[next(iter(cache))]
+_FIXED_SHAPES = 3
+"""A function is traced for this many shapes as they are, and then for any that vary as those do."""
+_QUIET_TRACES = 16
+"""Past this many, a function that is traced for most of its calls says so."""
 
 
 @functools.cache
@@ -57,6 +60,45 @@ def _histories(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
     )
 
 
+class _Signature(NamedTuple):
+    """What selects a graph. A call makes a plain tuple of these fields, which is quicker."""
+
+    tree: trees.Tree
+    specs: tuple[tuple[Shape, Any, Any], ...]
+    modes: Any
+
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        return tuple([spec[0] for spec in self.specs])
+
+    @property
+    def without_sizes(self) -> Any:
+        return self.tree, tuple([(len(shape), *rest) for shape, *rest in self.specs]), self.modes
+
+
+class _Family:
+    """The calls whose signatures differ only in sizes."""
+
+    def __init__(self) -> None:
+        self.traced: list[tuple[Shape, ...]] = []
+        self.general: list[tuple[ShapePattern, Plan]] = []
+        self.may_generalise = True
+
+    def replay(self, shapes: tuple[Shape, ...], tensors: Sequence[Tensor]) -> Replay | None:
+        for pattern, plan in self.general:
+            sizes, capture = pattern.match(shapes), plan.capture
+            if sizes is not None and capture.scope.admits(sizes) and capture.admits(tensors):
+                return Replay(plan, sizes)
+        return None
+
+    def pattern(self, shapes: tuple[Shape, ...]) -> ShapePattern | None:
+        """The shapes to trace for, if there have been too many to take one by one."""
+        others = [each for each in self.traced if each != shapes]
+        if len(others) < _FIXED_SHAPES or not self.may_generalise:
+            return None
+        return ShapePattern(shapes, varying_axes([*others, shapes]))
+
+
 class CompiledFunction(Generic[_Result]):
     """A function that is traced once for each signature and replayed afterwards."""
 
@@ -73,24 +115,33 @@ class CompiledFunction(Generic[_Result]):
         self._precision = precision
         self._static_names = static_argnames
         self._static = _StaticArguments(function, static_argnames) if static_argnames else None
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
         self._replays: dict[Any, list[Replay]] = {}
         self._eager: dict[Any, list[str]] = {}
+        self._families: dict[Any, _Family] = {}
+        self._last_traced: _Signature | None = None
         self._kept_a_tensor: Any = None
         self._warned: set[str] = set()
         self.replay_count = 0
         """How many calls a cached graph has served."""
+        self.compile_count = 0
+        """How many graphs have been traced."""
+        self.fallback_count = 0
+        """How many calls have run eagerly, in whole or in part."""
 
     @property
     def graph_count(self) -> int:
         """How many graphs are cached."""
-        return sum(map(len, list(self._replays.values())))
+        plans = {replay.plan for replays in list(self._replays.values()) for replay in replays}
+        families = list(self._families.values())
+        return len(plans.union(plan for family in families for _, plan in family.general))
 
     def clear_cache(self) -> None:
         """Forget every graph, so that the next call traces again."""
         with self._lock:
             self._replays, self._eager, self._kept_a_tensor = {}, {}, None
-            self.replay_count = 0
+            self._families, self._last_traced = {}, None
+            self.replay_count = self.compile_count = self.fallback_count = 0
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -121,37 +172,82 @@ class CompiledFunction(Generic[_Result]):
             replays = self._replays.get(signature, ())
         except TypeError as error:
             self._give_up(f"an argument that is neither a tensor nor hashable ({error})")
+            self.fallback_count += 1
             return self._function(*args, **kwargs)
         result: _Result
+        replay: Replay | None
         for replay in replays:
             if replay.capture.admits(tensors):
-                if self._verify:
-                    result = self._verified(replay, call, tree, tensors)
-                else:
-                    result = replay(tensors)
-                self.replay_count += 1
+                break
+        else:
+            if signature in self._eager:
+                self.fallback_count += 1
+                return self._function(*args, **kwargs)
+            replay = self._resized(_Signature(*signature), tensors)
+            if replay is None:
+                result = self._first_call(_Signature(*signature), call, tensors)
                 return result
-        if signature in self._eager:
-            return self._function(*args, **kwargs)
-        result = self._first_call(signature, call, tree, tensors)
+        result = self._verified(replay, call, tree, tensors) if self._verify else replay(tensors)
+        self.replay_count += 1
         return result
 
-    def _trace(self, call: _Call, tree: trees.Tree, tensors: list[Tensor], strict: bool) -> Traced:
+    def _resized(self, signature: _Signature, tensors: list[Tensor]) -> Replay | None:
+        family = self._families.get(signature.without_sizes)
+        replay = family.replay(signature.shapes, tensors) if family else None
+        if replay is not None:
+            with self._lock:
+                remember(self._replays, signature, replay)
+        return replay
+
+    def _trace(
+        self,
+        call: _Call,
+        tree: trees.Tree,
+        tensors: list[Tensor],
+        trace: Trace,
+        pattern: ShapePattern | None = None,
+    ) -> Traced:
         shapes = [tensor.shape for tensor in tensors]
-        trace = Trace(strict)
+        if pattern is not None:
+            shapes = pattern.in_scope(trace.scope, pattern.symbols(shapes))
+            trace.scope.pins_text = True
         guard_variables(trace.guards, self._function)
         return trace_call(self._function, call, tree, tensors, shapes, trace, simplify=True)
 
-    def _first_call(
-        self, signature: Any, call: _Call, tree: trees.Tree, tensors: list[Tensor]
-    ) -> Any:
-        capture, result, problem = self._trace(call, tree, tensors, self._fullgraph)
+    def _first_call(self, signature: _Signature, call: _Call, tensors: list[Tensor]) -> Any:
+        with self._lock:
+            self._families = with_room(self._families)
+            family = self._families.setdefault(signature.without_sizes, _Family())
+        # Verifying compares graphs constant by constant, so each must be of one shape.
+        pattern = None if self._verify else family.pattern(signature.shapes)
+        trace = Trace(self._fullgraph)
+        try:
+            capture, result, problem = self._trace(call, signature.tree, tensors, trace, pattern)
+        except Exception:
+            if pattern is None or trace.has_acted:
+                raise
+            # The function may need a true int. If the fault is its own, it comes again.
+            family.may_generalise = False
+            try:
+                return self._first_call(signature, call, tensors)
+            except Exception as error:
+                family.may_generalise = True
+                raise error from error.__cause__
         if capture is not None:
-            replay = Replay(Plan(capture), {}, self._precision)
+            self._count_trace(signature)
+            if pattern is not None and not trees.shows_all_sizes(capture.tree):
+                trace.scope.pin()
+            plan = Plan(capture, self._precision)
+            replay = Replay(plan, trace.scope.hints)
             with self._lock:
                 remember(self._replays, signature, replay)
                 self._kept_a_tensor = None
+                if pattern is not None:
+                    family.general = [(pattern, plan), *family.general][:MAX_GRAPHS_PER_SIGNATURE]
+                if signature.shapes not in family.traced:
+                    family.traced = [*family.traced, signature.shapes][-MAX_SIGNATURES:]
             return replay(tensors, first=True)
+        self.fallback_count += 1
         # Keeping a tensor once is lazy initialisation. Twice running, it is what the function does.
         if problem is None and self._kept_a_tensor != signature:
             self._kept_a_tensor = signature
@@ -165,19 +261,43 @@ class CompiledFunction(Generic[_Result]):
             remember(self._eager, signature, problem)
         return result
 
+    def _count_trace(self, signature: _Signature) -> None:
+        self.compile_count += 1
+        last, self._last_traced = self._last_traced, signature
+        is_frequent = self.compile_count > max(_QUIET_TRACES, self.replay_count)
+        if last is None or not is_frequent or "retracing" in self._warned:
+            return
+        if stale := self._replays.get(signature):
+            cause = stale[0].capture.guards.broken() or "its tensors' gradients or aliases change"
+        elif signature.tree != last.tree:
+            cause = f"{trees.difference(last.tree, signature.tree)}; pass what varies as a tensor"
+        elif signature.shapes != last.shapes:
+            cause = (
+                f"its arguments' shapes change, now to {list(signature.shapes)}, and it needs a "
+                "size as a plain number, as range() and NumPy do; pad to a few shapes"
+            )
+        else:
+            cause = "its arguments' dtypes, backends or requires_grad change"
+        self._warned.add("retracing")
+        message = f"{self._name} has been traced {self.compile_count} times, because {cause}"
+        warnings.warn(message, CaptureWarning, stacklevel=4)
+
+    @property
+    def _name(self) -> str:
+        return getattr(self._function, "__qualname__", type(self._function).__name__)
+
     def _give_up(self, problem: str) -> None:
-        name = getattr(self._function, "__qualname__", type(self._function).__name__)
         if self._fullgraph:
-            raise CaptureError(f"{name}: cannot capture {problem}")
+            raise CaptureError(f"{self._name}: cannot capture {problem}")
         if problem not in self._warned:
             self._warned.add(problem)
-            message = f"{name} runs eagerly, because tynx cannot capture {problem}"
+            message = f"{self._name} runs eagerly, because tynx cannot capture {problem}"
             warnings.warn(message, CaptureWarning, stacklevel=4)
 
     def _verified(
         self, replay: Replay, call: _Call, tree: trees.Tree, tensors: list[Tensor]
     ) -> Any:
-        again = self._trace(call, tree, tensors, True).capture
+        again = self._trace(call, tree, tensors, Trace(strict=True)).capture
         difference = first_difference(replay.capture, again) if again else "it keeps a tensor"
         if again is None or difference:
             raise CaptureError(
@@ -185,7 +305,7 @@ class CompiledFunction(Generic[_Result]):
                 "A Python value that the function reads has changed; pass it as an argument, or "
                 "hold it in a tensor"
             )
-        return Replay(Plan(again), {}, self._precision)(tensors, first=True)
+        return Replay(Plan(again, self._precision), {})(tensors, first=True)
 
 
 class _StaticArguments:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tynx._capture.builder import Builder
-from tynx._capture.lowering import compile_program, run
+from tynx._capture.executables import Executables, run
 from tynx._capture.program import Program, Value, now, schedule, used_values
 from tynx._capture.trace import Trace
 from tynx._devices import Device
-from tynx._dim import same, substitute
+from tynx._dim import Sizes, same, substitute
 from tynx._engine.backward import propagate, reachable
 from tynx._engine.dispatch import buffer_of
 from tynx._engine.state import current
@@ -90,24 +90,37 @@ class Backward:
         return Program(inputs, [operand(self.outputs[i]) for i in reached]), reached
 
 
+class BackwardPlan:
+    """A `Backward` laid out for any sizes, and for whichever results get a gradient."""
+
+    def __init__(self, backward: Backward, device: Device, precision: str) -> None:
+        self.backward, self.device, self._precision = backward, device, precision
+        self._programs: dict[tuple[int, ...], tuple[Executables, list[int]]] = {}
+
+    def at(
+        self, present: tuple[int, ...], sizes: Mapping[str, int]
+    ) -> tuple[Executable, list[int]]:
+        if present not in self._programs:
+            program, reached = self.backward.program(present)
+            executables = Executables(program, self.device, (), self._precision)
+            self._programs[present] = executables, reached
+        executables, reached = self._programs[present]
+        return executables.at(sizes), reached
+
+
 class CompiledBackward:
     """A `Backward` at one set of sizes."""
 
-    def __init__(
-        self, backward: Backward, sizes: Mapping[str, int], device: Device, precision: str
-    ) -> None:
-        self._precision = precision
-        self._backward, self._sizes, self._device = backward, sizes, device
+    def __init__(self, plan: BackwardPlan, sizes: Mapping[str, int]) -> None:
+        self._plan, self._backward = plan, plan.backward
+        self._sizes, self._device = Sizes(sizes), plan.device
+        self._symbols = sizes
         self._executables: dict[tuple[int, ...], tuple[Executable, list[int]]] = {}
 
     def __call__(self, saved: Sequence[Buffer], seeds: Mapping[int, Tensor]) -> list[Tensor | None]:
         present = tuple(sorted(seeds))
         if present not in self._executables:
-            program, reached = self._backward.program(present)
-            self._executables[present] = (
-                compile_program(program, self._sizes, self._device, (), self._precision),
-                reached,
-            )
+            self._executables[present] = self._plan.at(present, self._symbols)
         executable, reached = self._executables[present]
         buffers = run(executable, [*saved, *(buffer_of(seeds[index]) for index in present)], ())
         gradients: list[Tensor | None] = [None] * len(self._backward.outputs)

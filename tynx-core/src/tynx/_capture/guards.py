@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import gc
+import reprlib
+import weakref
+from collections.abc import Callable, Iterable
 from operator import is_
 from types import CellType, CodeType
 from typing import Any
@@ -51,6 +54,50 @@ class Guards:
         self._plain += other._plain
         self.values += other.values
 
+    def broken(self) -> str | None:
+        """A guard that no longer holds, in words."""
+        for owner, name, expected in zip(self._owners, self._names, self._expected, strict=True):
+            if getattr(owner, name) is not expected:
+                if isinstance(owner, _Variable):
+                    return f"the variable {owner.name!r} names a new object; update it in place"
+                if name == "_revision":
+                    return f"a member or hook of a {type(owner).__name__} is replaced"
+                return f"the {name.strip('_')} of a {type(owner).__name__} changes"
+        for read, expected in self.values:
+            if (now := read()) != expected:
+                return f"a setting changes, as from {reprlib.repr(expected)} to {reprlib.repr(now)}"
+        return None if self.hold() else "a tensor that it reads is moved, frozen or unfrozen"
+
+    def forget_temporaries(self, assignments: list[tuple[object, str, object]]) -> None:
+        """Drop the guards on modules that the function made for itself, and its writes to them.
+
+        Building one changes it, so its guard is broken already; and the next call builds another.
+        """
+        guarded = list(zip(self._owners, self._names, self._expected, strict=True))
+        suspects = {
+            id(owner): weakref.ref(owner)
+            for owner, name, expected in guarded
+            if name == "_revision" and getattr(owner, name) is not expected
+        }
+        if not suspects:
+            return
+
+        def loosened(entries: Iterable[tuple[object, str, object]]) -> list[Any]:
+            return [(suspects.get(id(x)) or _strong(x), name, value) for x, name, value in entries]
+
+        loose = loosened(guarded), loosened(assignments)
+        for each in (guarded, assignments, self._owners):
+            each.clear()
+        if any(ref() is not None for ref in suspects.values()):
+            gc.collect()
+        guarded, assignments[:] = (
+            [(x, name, value) for ref, name, value in entries if (x := ref()) is not None]
+            for entries in loose
+        )
+        self._owners = [owner for owner, _, _ in guarded]
+        self._names = [name for _, name, _ in guarded]
+        self._expected = [expected for _, _, expected in guarded]
+
     def hold(self) -> bool:
         for tensor, cell in self._plain:
             if tensor._cell is not cell or tensor._node is not None or tensor._leaf is not None:
@@ -60,18 +107,22 @@ class Guards:
         return not self.values or all(read() == expected for read, expected in self.values)
 
 
+def _strong(owner: object) -> Callable[[], object]:
+    return lambda: owner
+
+
 class _Variable:
     """A global or a closure's cell as an attribute, which is None while it is unbound."""
 
-    __slots__ = ("_home", "_name")
+    __slots__ = ("_home", "name")
 
     def __init__(self, home: dict[str, Any] | CellType, name: str) -> None:
-        self._home, self._name = home, name
+        self._home, self.name = home, name
 
     @property
     def value(self) -> object:
         if isinstance(self._home, dict):
-            return self._home.get(self._name)
+            return self._home.get(self.name)
         try:
             return self._home.cell_contents
         except ValueError:
@@ -91,7 +142,7 @@ def guard_variables(guards: Guards, function: Any) -> None:
     code = getattr(function, "__code__", None)
     if code is None:
         return
-    variables = [_Variable(cell, "") for cell in function.__closure__ or ()]
+    variables = list(map(_Variable, function.__closure__ or (), code.co_freevars))
     variables += [_Variable(function.__globals__, name) for name in _global_names(code)]
     for variable in variables:
         kind = type(variable.value)

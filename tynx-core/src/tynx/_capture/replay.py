@@ -2,176 +2,102 @@
 
 from __future__ import annotations
 
-import sys
+import itertools
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
+import numpy as np
+
+from tynx import _dim
 from tynx._capture import trees
 from tynx._capture.capture import Capture, locate
-from tynx._capture.derived import Derived
 from tynx._capture.evaluation import evaluate
+from tynx._capture.executables import run
 from tynx._capture.gradients import CompiledBackward, CompiledNode
-from tynx._capture.lowering import compile_program, run
-from tynx._capture.program import Program, Value, used_values
-from tynx._capture.quantized import with_integers
+from tynx._capture.lending import lending, rebind
+from tynx._capture.plan import Plan
+from tynx._capture.program import Value
 from tynx._dim import substitute
 from tynx._engine.aliasing import assign, copy_of
-from tynx._engine.dispatch import buffer_of
 from tynx._engine.state import committing, current, no_grad, state_lock
-from tynx._engine.tensor import Tensor, wrap
+from tynx._engine.tensor import Shape, Tensor, wrap
 from tynx.backend import Buffer
 
+_stamps = itertools.count(1 << 32, 1 << 32)
+"""Versions that no cell has had, or will reach by counting its writes."""
 
-def _references(buffers: list[Buffer]) -> list[int]:
-    return list(map(sys.getrefcount, buffers))
+_own_buffer = attrgetter("_cell.buffer")
 
-
-# Measured, because it differs between Python versions. The two more are the cell's and the table's.
-_UNSHARED = _references([object()])[0] + 2
-
-
-class Plan:
-    """A capture laid out for replay at any sizes.
-
-    Each buffer of a replay has a place in one table: `main`'s inputs, `main`'s outputs, and then
-    `update`'s outputs. `update` holds the optimizer's last operations, which cannot fail and so
-    may overwrite their operands.
-    """
-
-    def __init__(self, capture: Capture) -> None:
-        capture = with_integers(capture) if capture.is_simplified else capture
-        self.capture, program = capture, capture.program
-        self.derived = Derived(program.ops, program.outputs, capture.fixed, capture.device)
-        ops = Program([*program.inputs, *self.derived.values], program.outputs).ops
-        read, wanted = used_values(ops, ()), used_values(ops, program.outputs)
-        last = [op for op in ops if op.primitive.updates and read.keys().isdisjoint(op.outputs)]
-        updated = [value for op in last for value in op.outputs]
-        update_reads = used_values(last, ())
-
-        slots = [shadow for shadow in capture.slots if shadow.value in wanted]
-        self.cells = [shadow.root for shadow in slots if shadow.grad_of is None]
-        self.grads = [capture.grad_locators[s] for s in slots if s.grad_of is not None]
-        arguments = program.inputs[: -len(capture.slots) - len(capture.host_inputs) or None]
-        inputs = [*arguments, *(s.value for s in slots), *capture.host_inputs, *self.derived.values]
-        elsewhere = {*inputs, *updated}
-        outputs = [
-            v for v in dict.fromkeys([*program.outputs, *update_reads]) if v not in elsewhere
-        ]
-        self.main = Program(inputs, outputs)
-        self.update = Program(list(update_reads), updated) if last else None
-        self.stable = {*capture.fixed, *self.derived.values}
-        self.place = {value: index for index, value in enumerate([*inputs, *outputs, *updated])}
-        self.update_places = [self.place[value] for value in update_reads]
-
-        plain = {s.value: s.root for s, _ in capture.writes if s.argument is None and not s.grad_of}
-        replaced = {op.inputs[index] for op in last for index in op.primitive.updates}
-        replaced -= set(program.outputs)
-        self.donations = [
-            (index, plain[value])
-            for index, (value, count) in enumerate(update_reads.items())
-            if count == 1 and value in replaced and value in plain
-        ]
-        self.cell_writes = [(s.root, self.place[v]) for s, v in capture.writes if s.value in plain]
-        self.other_writes = [(s, self.place[v]) for s, v in capture.writes if s.value not in plain]
+ArrayFunction = Callable[[Sequence[Any]], list[Any] | None]
 
 
 class Replay:
-    """A plan compiled for one set of sizes."""
+    """A plan at one set of sizes. Making one costs no Python in proportion to the graph."""
 
-    def __init__(self, plan: Plan, sizes: Mapping[str, int], precision: str = "float32") -> None:
+    def __init__(self, plan: Plan, sizes: Mapping[str, int]) -> None:
         self.plan, self.capture, self._sizes = plan, plan.capture, sizes
-        capture, device = plan.capture, plan.capture.device
-        self._main = compile_program(plan.main, sizes, device, plan.stable, precision)
-        self._update = plan.update and compile_program(plan.update, sizes, device)
-        self._backward = capture.backward and CompiledBackward(
-            capture.backward, sizes, device, precision
-        )
+        self._main = plan.main.at(sizes)
+        self._update = plan.update and plan.update.at(sizes)
+        self._backward = plan.backward and CompiledBackward(plan.backward, sizes)
+        self._shapes: Sequence[Shape] = _dim.evaluate(plan.shapes, sizes)
+        self._on_arrays: ArrayFunction | None = None
 
-        def described(value: Any) -> Any:
-            if not isinstance(value, Value):
-                return value
-            return plan.place[value], substitute(value.shape, sizes), value.dtype
+    def _made(self, table: list[Buffer]) -> list[Tensor]:
+        plan, devices = self.plan, itertools.repeat(self.capture.device)
+        buffers = map(table.__getitem__, plan.made_places)
+        return list(map(wrap, buffers, self._shapes, plan.made_dtypes, devices))
 
-        self._results = list(map(described, capture.results))
-        self._grad_writes = [(where, described(value)) for where, value in capture.grad_writes]
-
-    def _snapshot(self, table: list[Buffer], arguments: Sequence[Tensor], first: bool) -> None:
-        plan, derived = self.plan, self.plan.derived
-        known, results = derived.cached
-        sources = None
-        with state_lock:
-            table += [cell.buffer for cell in plan.cells]
-            if plan.grads:
-                table += [buffer_of(locate(where, arguments).grad) for where in plan.grads]
-            if derived.values and (versions := [cell.version for cell in derived.cells]) != known:
-                sources = [cell.buffer for cell in derived.cells]
-        for source in self.capture.host_inputs.values():
-            # The traced call has had its host effects, which must not reach its own step.
-            table.append(source.traced if first else source.buffer())
-        table += results if sources is None else derived.update(versions, sources)
-
-    def bound(self) -> Callable[[Sequence[Any]], list[Any]] | None:
-        """The backend's own function from arrays to arrays, on the slots as they are now.
-
-        None unless it has one, and the results are just the graph's outputs. The capture must have
-        no effects.
-        """
-        bind, first = getattr(self._main, "bind", None), len(self.plan.main.inputs)
-        places = [result[0] for result in self._results]
-        if bind is None or places != list(range(first, first + len(self.plan.main.outputs))):
-            return None
-        slots: list[Buffer] = []
-        self._snapshot(slots, (), False)
-        function: Callable[[Sequence[Any]], list[Any]] = bind(slots).run
-        return function
-
-    def run_buffers(self, table: list[Buffer]) -> list[Buffer]:
-        """From the arguments' buffers to the results', for a capture that has no effects."""
-        self._snapshot(table, (), False)
+    def on_tensors(self, arguments: Sequence[Tensor]) -> list[Tensor]:
+        """A call of a plan that `is_plain`."""
+        table = [*map(_own_buffer, arguments), *self.plan.snapshot(arguments)]
         table += run(self._main, table, ())
-        return [table[result[0]] for result in self._results]
+        return self._made(table)
+
+    def on_arrays(self, shapes: Sequence[Shape], dtypes: Sequence[Any]) -> ArrayFunction:
+        """A frozen, plain plan as a function of C-ordered arrays, which gives None for others."""
+        if self._on_arrays is None:
+            self._on_arrays = _array_function(self.plan, self._main, shapes, dtypes)
+        return self._on_arrays
 
     def __call__(self, arguments: Sequence[Tensor], first: bool = False) -> Any:
-        capture, device = self.capture, self.capture.device
-        table = [argument._cell.buffer for argument in arguments]
-        self._snapshot(table, arguments, first)
+        plan, capture = self.plan, self.capture
+        table = [*map(_own_buffer, arguments), *plan.snapshot(arguments, first)]
         table += run(self._main, table, ())
-        parents = [locate(where, arguments) for where in capture.parents]
-        if capture.has_effects or self._update:
+        parents = [locate(where, arguments) for where in capture.parents] if self._backward else []
+        if self._update or plan.other_writes:
             with committing():
-                self._commit(table, arguments)
-        if not first:
+                made = self._update_and_commit(table, arguments)
+        else:
+            made = self._made(table)
+            if capture.has_effects:
+                self._commit(table, made, arguments)
+        if not first and (capture.assignments or capture.host_effects):
             _repeat_host_effects(capture)
 
         tensors: list[Tensor] = []
-        for index, result in enumerate(self._results):
+        remaining = iter(made)
+        for index, result in enumerate(capture.results):
+            if type(result) is Value:
+                result = next(remaining)
             if capture.repeats[index] != index:
-                tensors.append(tensors[capture.repeats[index]])
-            elif type(result) is tuple:
-                tensors.append(wrap(table[result[0]], result[1], result[2], device))
-            else:
-                tensors.append(arguments[result] if type(result) is int else result)
+                result = tensors[capture.repeats[index]]
+            tensors.append(arguments[result] if type(result) is int else result)
         if self._backward and capture.backward:
-            saved = [table[self.plan.place[value]] for value in capture.backward.saved]
+            saved = [table[plan.place[value]] for value in capture.backward.saved]
             node = CompiledNode(parents, saved, self._backward)
             for index in capture.backward.seeds:
                 tensors[index]._node = node.result(index)
         return _rebuilt(capture, tensors, self._sizes)
 
-    def _commit(self, table: list[Buffer], arguments: Sequence[Tensor]) -> None:
+    def _update_and_commit(self, table: list[Buffer], arguments: Sequence[Tensor]) -> list[Tensor]:
         plan, device = self.plan, self.capture.device
         if self._update:
-            operands = [table[place] for place in plan.update_places]
-            counts = _references(operands)
-            donated = [
-                index
-                for index, cell in plan.donations
-                if counts[index] == _UNSHARED and cell.buffer is operands[index]
-            ]
-            table += run(self._update, operands, donated)
-        for cell, place in plan.cell_writes:
-            cell.buffer = table[place]
-            cell.version += 1
+            operands = list(map(table.__getitem__, plan.update_places))
+            with lending(operands, plan.donations) as donated:
+                table += run(self._update, operands, donated)
+                for cell, place in zip(plan.written_cells, plan.written_places, strict=True):
+                    rebind(cell, table[place])
         for shadow, place in plan.other_writes:
             if shadow.argument is None:
                 target = locate(self.capture.grad_locators[shadow], arguments).grad
@@ -179,9 +105,47 @@ class Replay:
                 target = arguments[shadow.argument]
             with no_grad():
                 assign(target, wrap(table[place], target.shape, target.dtype, device))
-        for where, grad in self._grad_writes:
-            leaf: Any = arguments[where]._leaf if type(where) is int else where
-            leaf.grad = grad and wrap(table[grad[0]], grad[1], grad[2], device)
+        made = self._made(table)
+        self._commit(table, made, arguments)
+        return made
+
+    def _commit(self, table: list[Buffer], made: list[Tensor], arguments: Sequence[Tensor]) -> None:
+        plan, capture = self.plan, self.capture
+        owners, count = plan.owners, len(plan.written_cells)
+        if plan.writes_argument_grads:
+            owners = [arguments[each]._leaf if type(each) is int else each for each in owners]
+        values = [*map(table.__getitem__, plan.written_places), *[next(_stamps)] * count]
+        values += made[len(made) - plan.grad_count :]
+        values += [None] * (len(capture.grad_writes) - plan.grad_count)
+        with state_lock:
+            # One call of C code, which Ctrl-C cannot cut short.
+            any(map(setattr, owners, plan.attributes, values))
+
+
+def _array_function(
+    plan: Plan, executable: Any, shapes: Sequence[Shape], dtypes: Sequence[Any]
+) -> ArrayFunction:
+    backend, slots = plan.capture.device._backend, plan.snapshot(())
+    bound = executable.bind(slots) if plan.is_in_order and hasattr(executable, "bind") else None
+    native: ArrayFunction | None = getattr(bound, "attempt", None)
+    if native is not None:
+        return native
+
+    def function(arrays: Sequence[Any]) -> list[Any] | None:
+        if len(arrays) != len(shapes):
+            return None
+        for x, shape, dtype in zip(arrays, shapes, dtypes, strict=True):
+            if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype:
+                return None
+        arrays = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in arrays]
+        if bound is not None:
+            return list(bound.run(arrays))
+        table = [*map(backend.from_numpy, arrays), *slots]
+        table += executable.run(table, ())
+        results = [backend.to_numpy(table[place]) for place in plan.made_places]
+        return [x if x.flags.writeable else x.copy() for x in results]
+
+    return function
 
 
 def _repeat_host_effects(capture: Capture) -> None:

@@ -6,29 +6,62 @@ training gets the fused primitives' own gradients.
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
+from numpy import ndarray
+
 from tynx._capture import trees
+from tynx._capture.caches import ForkSafeLock, remember, with_room
 from tynx._capture.capture import Capture, trace_call
-from tynx._capture.function import remember
-from tynx._capture.replay import Plan, Replay, inline
+from tynx._capture.plan import Plan
+from tynx._capture.replay import Replay, inline
+from tynx._capture.shapes import DynamicAxes, ShapePattern
 from tynx._capture.trace import Trace
-from tynx._dim import hint
 from tynx._engine.dispatch import settled
 from tynx._engine.state import current, using
-from tynx._engine.tensor import Tensor
+from tynx._engine.tensor import Shape, Tensor
 from tynx._errors import CaptureError
 
-DynamicAxes = Sequence[Mapping[int, Hashable]]
-"""For each argument, a name for each axis whose size varies. Axes of one name share a symbol."""
+_MAX_RECENT = 8
+
+_shape, _dtype, _kind = attrgetter("shape"), attrgetter("dtype"), attrgetter("dtype", "device")
+_node, _view = attrgetter("_node"), attrgetter("_view")
+
+
+class _Case:
+    """One capture, with the arguments that it takes and its replays."""
+
+    def __init__(self, capture: Capture, pattern: ShapePattern, tensors: Sequence[Tensor]) -> None:
+        self.capture, self.pattern, self.kinds = capture, pattern, list(map(_kind, tensors))
+        self.sources = [shadow.origin for shadow in capture.slots]
+        self.plan: Plan | None = None
+        self.dtypes: list[Any] | None = None
+        """NumPy's, if the function can go from arrays to arrays."""
+        self._replays: dict[tuple[int, ...], Replay] = {}
+
+    def replay(self, shapes: tuple[Shape, ...]) -> Replay | None:
+        sizes = self.pattern.match(shapes)
+        if sizes is None:
+            return None
+        key = tuple(sizes.values())
+        replay = self._replays.get(key)
+        if replay is None and self.capture.scope.admits(sizes):
+            assert self.plan is not None
+            self._replays = replays = with_room(self._replays)
+            replay = replays[key] = Replay(self.plan, sizes)
+        return replay
+
+    def needs_tape(self, tensors: Sequence[Tensor]) -> bool:
+        return current.grad_enabled and (any(map(_node, tensors)) or any(map(_node, self.sources)))
 
 
 class Staged:
     """Wraps `function(*tensors)`, which must be capturable whole.
 
-    `simplify=False` leaves patterns unrecognised.
+    `simplify=False` leaves patterns unrecognised. `frozen=True` promises that no tensor which the
+    function reads, besides its arguments, ever changes or needs a gradient.
     """
 
     def __init__(
@@ -37,83 +70,113 @@ class Staged:
         dynamic: DynamicAxes = (),
         simplify: bool = True,
         precision: str = "float32",
+        *,
+        frozen: bool = False,
     ) -> None:
         self._function, self._dynamic, self._simplify = function, dynamic, simplify
-        self._precision = precision
-        self._lock = threading.RLock()
-        self._captures: dict[Any, list[Capture]] = {}
-        self._plans: dict[Capture, Plan] = {}
-        self._replays: dict[Any, list[Replay]] = {}
+        self._precision, self._frozen = precision, frozen
+        self._lock = ForkSafeLock()
+        self._cases: dict[Any, list[_Case]] = {}
+        self._planned: list[_Case] = []
+        self._latest: Callable[[Sequence[Any]], list[Any] | None] = lambda arrays: None
         self.trace_count = 0
 
     def __call__(self, *tensors: Tensor) -> Any:
         """Replay natively, or go through `apply` if a tape or a trace has to see the operations."""
         arguments = list(map(settled, tensors))
-        is_watched = current.trace is not None or current.autocast is not None
-        if is_watched or current.grad_enabled:
-            capture, sizes = self.capture(*arguments)
-            sources = (*arguments, *(shadow.origin for shadow in capture.slots))
-            if is_watched or any(x._node is not None for x in sources):
-                return inline(capture, arguments, sizes)
-        return self.replay(*arguments)(arguments)
+        replay = self._replay(arguments)
+        if replay is None:
+            case, sizes = self._case(arguments)
+            if _is_watched() or case.needs_tape(arguments):
+                return inline(case.capture, arguments, sizes)
+            self._plan(case)
+            replay = case.replay(tuple(map(_shape, arguments)))
+        # Planning may have added a guard that these sizes fail.
+        return self(*arguments) if replay is None else replay(arguments)
 
-    def replay(self, *tensors: Tensor) -> Replay:
-        """The compiled graph for tensors like these. It is good while its capture admits them."""
-        signature = tuple([(x.shape, x.dtype, x.device) for x in tensors])
-        for known in self._replays.get(signature, ()):
-            if known.capture.admits(tensors):
-                return known
+    def replay_tensors(self, tensors: Sequence[Any]) -> list[Tensor] | None:
+        """The results, if earlier calls left a graph that takes these and gives a list of tensors.
+
+        Otherwise None, whatever was passed: nothing is traced, and the caller goes on to a call.
+        """
+        if not all(issubclass(kind, Tensor) for kind in set(map(type, tensors))):
+            return None
+        if any(map(_view, tensors)):
+            tensors = list(map(settled, tensors))
+        replay = self._replay(tensors)
+        return replay.on_tensors(tensors) if replay is not None and replay.plan.is_plain else None
+
+    def replay_arrays(self, arrays: list[Any]) -> list[Any] | None:
+        """`replay_tensors` for a frozen function, from NumPy arrays to the caller's own."""
+        if current.observer or current.trace or current.autocast:
+            return None
+        results = self._latest(arrays)
+        if results is not None or not {ndarray}.issuperset(map(type, arrays)):
+            return results
+        shapes, dtypes = tuple(map(_shape, arrays)), list(map(_dtype, arrays))
+        for case in self._planned:
+            if case.dtypes == dtypes and (replay := case.replay(shapes)) is not None:
+                self._latest = latest = replay.on_arrays(shapes, dtypes)
+                return latest([x if x.flags.c_contiguous else x.copy() for x in arrays])
+        return None
+
+    def _replay(self, tensors: Sequence[Tensor]) -> Replay | None:
+        if _is_watched():
+            return None
+        shapes, kinds = tuple(map(_shape, tensors)), list(map(_kind, tensors))
+        for case in self._planned:
+            if case.kinds != kinds:
+                continue
+            if self._frozen:
+                suits = not (current.grad_enabled and any(map(_node, tensors)))
+            else:
+                suits = not case.needs_tape(tensors) and case.capture.admits(tensors)
+            if suits and (replay := case.replay(shapes)) is not None:
+                return replay
+        return None
+
+    def _plan(self, case: _Case) -> None:
         with self._lock:
-            capture, sizes = self.capture(*tensors)
-            if capture not in self._plans:
-                cached = {each for group in self._captures.values() for each in group}
-                self._plans = {each: plan for each, plan in self._plans.items() if each in cached}
-                self._plans[capture] = Plan(capture)
-            replay = Replay(self._plans[capture], sizes, self._precision)
-            remember(self._replays, signature, replay)
-        return replay
+            if case.plan is None:
+                case.plan = Plan(case.capture, self._precision, self._frozen)
+                if self._frozen:
+                    case.dtypes = case.plan.array_dtypes()
+            others = [other for other in self._planned if other is not case]
+            self._planned = [case, *others][:_MAX_RECENT]
 
     def capture(self, *tensors: Tensor) -> tuple[Capture, dict[str, int]]:
         """The optimised program for tensors like these, and the values of its symbols."""
-        names: list[tuple[Hashable, int]] = []
+        case, sizes = self._case(tensors)
+        return case.capture, sizes
 
-        def symbol(name: Hashable, size: int) -> str:
-            known = (i for i, (other, n) in enumerate(names) if other == name and n == size)
-            index = next(known, len(names))
-            names[index : index + 1] = [(name, size)]
-            return f"s{index}"
-
-        patterns = []
-        for position, tensor in enumerate(tensors):
-            axes = self._dynamic[position] if position < len(self._dynamic) else {}
-            shape = [
-                symbol(axes[a], n) if a in axes else int(n) for a, n in enumerate(tensor.shape)
-            ]
-            patterns.append(tuple(shape))
-        sizes = {f"s{index}": size for index, (_, size) in enumerate(names)}
-        signature = tuple([(p, x.dtype, x.device) for p, x in zip(patterns, tensors, strict=True)])
+    def _case(self, tensors: Sequence[Tensor]) -> tuple[_Case, dict[str, int]]:
+        shapes = list(map(_shape, tensors))
+        pattern = ShapePattern(shapes, self._dynamic)
+        sizes, signature = pattern.symbols(shapes), (pattern.entries, tuple(map(_kind, tensors)))
         with self._lock:
-            for known in self._captures.get(signature, ()):
-                if known.admits(tensors) and known.scope.admits(sizes):
+            for known in self._cases.get(signature, ()):
+                if known.capture.admits(tensors) and known.capture.scope.admits(sizes):
                     return known, sizes
-            capture = self._trace(tensors, patterns, sizes)
-            remember(self._captures, signature, capture)
+            case = _Case(self._trace(tensors, pattern, sizes), pattern, tensors)
+            remember(self._cases, signature, case)
         # The sizes may be an outer trace's, which must take on this one's guards.
-        capture.scope.admits(sizes)
-        return capture, sizes
+        case.capture.scope.admits(sizes)
+        return case, sizes
 
     def _trace(
-        self, tensors: Sequence[Tensor], patterns: Sequence[Any], sizes: Mapping[str, int]
+        self, tensors: Sequence[Tensor], pattern: ShapePattern, sizes: Mapping[str, int]
     ) -> Capture:
         trace = Trace(strict=True, defers_autograd=True)
-        symbols = {name: trace.scope.symbol(hint(size)) for name, size in sizes.items()}
-        shapes = [tuple([symbols.get(size, size) for size in pattern]) for pattern in patterns]
+        shapes = pattern.in_scope(trace.scope, sizes)
         call: Any = tuple(tensors), {}
         tree = trees.flatten(call, [])
         self.trace_count += 1
         with using(autocast=None):
             traced = trace_call(self._function, call, tree, tensors, shapes, trace, self._simplify)
-        capture = traced.capture
-        if capture is None:
+        if traced.capture is None:
             raise CaptureError("cannot capture a function that keeps a tensor outside its results")
-        return capture
+        return traced.capture
+
+
+def _is_watched() -> bool:
+    return current.trace is not None or current.autocast is not None

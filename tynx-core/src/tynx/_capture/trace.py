@@ -7,7 +7,7 @@ call that fails leaves no mark.
 
 from __future__ import annotations
 
-import os
+import re
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -24,7 +24,7 @@ from tynx._capture.guards import Guards
 from tynx._capture.materialise import materialise
 from tynx._capture.program import Value, now, schedule, used_values
 from tynx._devices import Device, as_device
-from tynx._dim import SizeScope, is_dynamic
+from tynx._dim import SizeScope, hint, is_dynamic
 from tynx._dtypes import DType
 from tynx._engine import aliasing
 from tynx._engine.dispatch import buffer_of, settled
@@ -36,7 +36,7 @@ from tynx._engine.transfer import checked_buffer
 from tynx._errors import CaptureError
 from tynx.backend import Buffer, Settings
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_OWN_MODULE = re.compile(r"tynx(\.|$|_\w+\.)")
 
 
 @dataclass(eq=False)
@@ -73,8 +73,9 @@ class HostInput:
 
 
 def _user_line() -> str:
+    """The innermost line that is neither core's nor an add-on's."""
     frame = sys._getframe()
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE + os.sep):
+    while frame.f_back is not None and _OWN_MODULE.match(frame.f_globals.get("__name__", "")):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
@@ -92,6 +93,7 @@ class Trace:
         self.strict, self.defers_autograd = strict, defers_autograd
         self.builder, self.scope, self.guards = Builder(), SizeScope(), Guards()
         self._device, self._last_device = device, device
+        self._is_materialised = False
         self.problem: str | None = None
         """Where and why the graph broke."""
         self.shadows: dict[Cell, Shadow] = {}
@@ -116,6 +118,11 @@ class Trace:
     @property
     def device(self) -> Device:
         return as_device(self._device or self._last_device)
+
+    @property
+    def has_acted(self) -> bool:
+        """Whether it has changed anything outside itself that tracing again would repeat."""
+        return self._is_materialised or bool(self.host_effects)
 
     # Recording
 
@@ -313,14 +320,24 @@ class Trace:
             array: NDArray[Any] = value.array
             return array
         ops = schedule([value])
-        if any(v.op is None and v.array is None for v in used_values(ops, [value])):
-            self.abandon(purpose)
+        if inputs := [v for v in used_values(ops, [value]) if v.op is None and v.array is None]:
+            self.abandon(purpose + self._origin(inputs))
             return None
         for op in ops:
             for setting in filter(is_dynamic, op.settings.values()):
                 hash(setting)  # Pins the sizes that the values depend on.
         (buffer,) = compute([value], {}, self.scope.hints, tensor.device)
         return tensor.device._backend.to_numpy(buffer)
+
+    def _origin(self, inputs: Collection[Value]) -> str:
+        """Which arguments a value comes from, and what wanted it, to follow a reason."""
+        sources = [
+            f"{s.argument + 1} ({s.value.dtype}{list(map(hint, s.value.shape))})"
+            for s in self.shadows.values()
+            if s.argument is not None and s.value in inputs
+        ]
+        origin = f", of a value from tensor argument {' and '.join(sources[:3])}" if sources else ""
+        return f"{origin}, for {current.label}" if current.label else origin
 
     def abandon(self, reason: str, where: str | None = None) -> None:
         """Break the graph: raise if strict, and otherwise go on eagerly."""
@@ -334,5 +351,5 @@ class Trace:
 
     def materialise(self) -> None:
         """Run what is recorded, commit it, and turn every tensor of the trace into a real one."""
-        current.trace = None
+        current.trace, self._is_materialised = None, True
         materialise(self)

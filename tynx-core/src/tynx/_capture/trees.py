@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import reprlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tynx._dim import Dim
 from tynx._engine.tensor import Tensor
+
+__all__ = ["Static", "Tree", "flatten", "unflatten"]
 
 Tree: TypeAlias = Any
 """None for a tensor, `(type, keys, children)` for a container, and a `Static` for anything else."""
@@ -34,6 +39,10 @@ class Static:
 def _exact(value: Any) -> Any:
     if type(value) is tuple:
         return tuple(map(_exact, value))
+    if type(value) is frozenset:
+        return frozenset(map(_exact, value))
+    if isinstance(value, complex | np.floating):
+        return type(value), repr(value)
     if isinstance(value, Tensor):
         return Tensor, id(value)
     return type(value), value.hex() if isinstance(value, float) else value
@@ -62,7 +71,28 @@ def flatten(value: Any, tensors: list[Tensor]) -> Tree:
     parts = _parts(value)
     if parts is None:
         return Static(value)
-    return type(value), parts[0], tuple([flatten(child, tensors) for child in parts[1]])
+    keys, children = parts
+    if keys is not None:
+        keys = tuple([key if type(key) is str else Static(key) for key in keys])
+    return type(value), keys, tuple([flatten(child, tensors) for child in children])
+
+
+def shows_all_sizes(tree: Tree) -> bool:
+    """Whether no dynamic size can be hidden in an object that `unflatten` returns as it is."""
+    if type(tree) is Static:
+        return tree.value is None or isinstance(tree.value, int | float | str)
+    return tree is None or all(map(shows_all_sizes, tree[2]))
+
+
+def difference(old: Tree, new: Tree) -> str:
+    """How the arguments of two calls differ, in words."""
+    if type(old) is type(new) is Static:
+        return (
+            f"an argument changes, as from {reprlib.repr(old.value)} to {reprlib.repr(new.value)}"
+        )
+    if type(old) is type(new) is tuple and old[:2] == new[:2] and len(old[2]) == len(new[2]):
+        return next(difference(a, b) for a, b in zip(old[2], new[2], strict=True) if a != b)
+    return "the number, keys or types of its arguments change"
 
 
 def unflatten(tree: Tree, tensors: Iterator[Any], size: Callable[[Any], int] | None = None) -> Any:
@@ -75,6 +105,7 @@ def unflatten(tree: Tree, tensors: Iterator[Any], size: Callable[[Any], int] | N
     children = [unflatten(branch, tensors, size) for branch in branches]
     if keys is None:
         return kind(*children) if _is_record(kind) else kind(children)
+    keys = [key.value if type(key) is Static else key for key in keys]
     if issubclass(kind, dict):
         return kind(zip(keys, children, strict=True))
     record = object.__new__(kind)

@@ -23,10 +23,6 @@ def is_tracing() -> bool:
     return current.trace is not None
 
 
-def is_profiled() -> bool:
-    return current.observer is not None
-
-
 def outside_trace() -> using:
     """A block that runs for real, once. Tensors made in it become slots of the graph."""
     return using(trace=None)

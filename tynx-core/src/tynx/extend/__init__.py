@@ -4,7 +4,14 @@ This module declares operations and handles tensors as core does. The others are
 `arrays`, `sizes`, `graph`, `files`, `data` and `lora`.
 """
 
-from tynx._devices import Device, as_device, backend_for, has_dtype, require_precision
+from tynx._devices import (
+    Device,
+    as_device,
+    backend_for,
+    has_dtype,
+    require_precision,
+    using_threads,
+)
 from tynx._dtypes import DType, as_dtype
 from tynx._engine.aliasing import copy_of, watch_writes
 from tynx._engine.dispatch import apply
@@ -33,5 +40,6 @@ __all__ = [
     "has_dtype",
     "require_precision",
     "state_lock",
+    "using_threads",
     "watch_writes",
 ]

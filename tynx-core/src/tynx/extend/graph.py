@@ -8,11 +8,10 @@ from tynx._capture import trees
 from tynx._capture.builder import settings_key
 from tynx._capture.function import uncompiled
 from tynx._capture.program import Value
-from tynx._capture.replay import Replay
 from tynx._capture.staged import Staged
 from tynx._engine.composites import Composite, is_recording_calls, record_call
 from tynx._engine.dispatch import buffer_of as value_of
-from tynx._engine.tracing import is_profiled, is_tracing, labelled, outside_trace
+from tynx._engine.tracing import is_tracing, labelled, outside_trace
 from tynx._readout.statements import Decomposition, Statement, decompose, statements_between
 from tynx._readout.traced import Axis, DynamicAxisError, Sizes, Traced, Weight, difference
 from tynx._readout.tracing import trace
@@ -22,7 +21,6 @@ __all__ = [
     "Composite",
     "Decomposition",
     "DynamicAxisError",
-    "Replay",
     "Sizes",
     "Staged",
     "Statement",
@@ -31,7 +29,6 @@ __all__ = [
     "Weight",
     "decompose",
     "difference",
-    "is_profiled",
     "is_recording_calls",
     "is_tracing",
     "labelled",

@@ -271,7 +271,7 @@ class LanguageModel(Module):
 
 
 def _network_of(session: Session) -> Network:
-    runner = session._runner(())
+    runner = session._whole.runner
     options = session._simplify, session._precision
     return Network(runner.graph, runner.weights, session._interface, *options)
 

@@ -14,6 +14,7 @@ from tynx_onnx._runtime.expansion import ExpansionInstruction
 from tynx_onnx._runtime.interpreter import Environment, Instruction, OperatorInstruction, Weights
 from tynx_onnx._runtime.partition import Stretch, derived_from_shapes, partition
 from tynx_onnx._runtime.segment import Segment, Tracing
+from tynx_onnx._runtime.subgraphs import SubgraphInstruction
 
 # Expecting these to vary saves the second trace that finding it out would cost.
 _DATA_DEPENDENT_AXIS = {"NonZero": 1, "NonMaxSuppression": 0}
@@ -28,16 +29,22 @@ class Runner:
         self._dead: list[list[str]] = []
         instructions = [planner.instruction(node) for node in graph.nodes]
         live = set(graph.outputs)
-        for part in reversed(
-            partition(instructions, graph.outputs, self.weights, planner.from_shapes)
-        ):
-            stage = Segment(part, live, planner.tracing) if isinstance(part, Stretch) else part
+        parts = partition(instructions, graph.outputs, self.weights, planner.from_shapes)
+        whole = graph if len(parts) == 1 else None
+        for part in reversed(parts):
+            stage = (
+                Segment(part, live, planner.tracing, whole) if isinstance(part, Stretch) else part
+            )
             self._dead.append([name for name in {*stage.needs, *stage.outputs} if name not in live])
             live.difference_update(stage.outputs)
             live.update(stage.needs)
             self.stages.append(stage)
         self.stages.reverse()
         self._dead.reverse()
+        only = self.only_segment
+        is_alike = only is not None and (only.needs, only.outputs) == (graph.inputs, graph.outputs)
+        self.direct = only if is_alike else None
+        """The one segment, if it takes just the graph's inputs and gives its outputs."""
 
     @property
     def only_segment(self) -> Segment | None:
@@ -46,6 +53,8 @@ class Runner:
         return stage if isinstance(stage, Segment) else None
 
     def __call__(self, inputs: Sequence[Value], outer: Environment | None = None) -> list[Value]:
+        if self.direct is not None and (results := self.direct.replay_tensors(inputs)) is not None:
+            return [*results]
         values = zip(self.graph.inputs, inputs, strict=True)
         environment = Environment(self.weights if outer is None else outer, values)
         for stage, dead in zip(self.stages, self._dead, strict=True):
@@ -80,6 +89,8 @@ class Planner:
 
     def instruction(self, node: OnnxNode) -> Instruction:
         lowering = registry.find(node.domain, node.op_type, node.opset)
+        if lowering is not None and node.subgraphs and not lowering.by_user:
+            return SubgraphInstruction(node, lowering, self.runner)
         if lowering is not None:
             if node.op_type in _DATA_DEPENDENT_AXIS and node.outputs:
                 axis = _DATA_DEPENDENT_AXIS[node.op_type]

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 import tynx
 from tynx import CaptureError, Tensor
-from tynx.extend.graph import Replay, Staged, is_recording_calls, is_tracing
+from tynx.extend.graph import Staged, is_recording_calls, is_tracing, labelled
 from tynx.extend.sizes import Dim, hint, is_dynamic, source
+from tynx_onnx._ir.graph import OnnxGraph
 from tynx_onnx._ir.limits import MAX_SHAPE_ELEMENTS
-from tynx_onnx._ir.values import Known, Narrow, Value, as_known, known_sizes
+from tynx_onnx._ir.values import Known, Narrow, Value, as_array, as_known, known_sizes
 from tynx_onnx._runtime.interpreter import Block, Environment, Weights
 from tynx_onnx._runtime.partition import Stretch
 
@@ -112,7 +114,11 @@ class _NotYet(Exception):
 
 
 class Segment:
-    def __init__(self, stretch: Stretch, live: Collection[str], tracing: Tracing) -> None:
+    """`whole` is the graph, if this is all of it. Its inputs and outputs are then the segment's."""
+
+    def __init__(
+        self, stretch: Stretch, live: Collection[str], tracing: Tracing, whole: OnnxGraph | None
+    ) -> None:
         produced = dict.fromkeys(
             name for instruction in stretch.instructions for name in instruction.outputs
         )
@@ -126,6 +132,17 @@ class Segment:
             for name in needed
             if name in self.reads or not (name in produced or name in tracing.weights)
         ]
+        self._unused: set[str] = set()
+        if whole is not None:
+            # What it doesn't read is passed too, so that a replay checks all that a caller gives.
+            self._unused = set(whole.inputs).difference(self.needs, whole.outputs)
+            self.needs = list(dict.fromkeys([*whole.inputs, *self.needs]))
+            if all(name in produced or name in self.needs for name in whole.outputs):
+                self.outputs = list(whole.outputs)
+        self._read_positions = [i for i, name in enumerate(self.needs) if name in self.reads]
+        self._tensor_positions = [i for i, name in enumerate(self.needs) if name not in self.reads]
+        self._direct: dict[Hashable, Staged] = {}
+        """The functions that take `needs` as they come, by the elements of those in `reads`."""
         self.block = Block(stretch.instructions, self.outputs)
         self.has_run_eagerly = False
         self._tracing = tracing
@@ -135,11 +152,15 @@ class Segment:
         self._is_capturable = True
 
     def run(self, environment: Environment) -> None:
-        results = None
+        results: Sequence[Value] | None = None
         if is_recording_calls():  # An export's trace wants the nodes as they are written.
             inner = Environment(environment)
             self.block.run(inner)
             return environment.update({name: inner[name] for name in self.outputs})
+        if self._direct and not is_tracing():
+            results = self.replay_tensors([environment[name] for name in self.needs])
+            if results is not None:
+                return environment.update(zip(self.outputs, results, strict=True))
         call = self._prepare(environment) if self._is_capturable else None
         if call is not None:
             try:
@@ -155,22 +176,51 @@ class Segment:
             results = [inner[name] for name in self.outputs]
         environment.update(zip(self.outputs, results, strict=True))
 
+    def replay_tensors(self, values: Sequence[Any]) -> list[Tensor] | None:
+        """The outputs, if earlier runs left a graph that takes these as `needs`; or else None."""
+        if not self.reads:
+            staged = self._direct.get(())
+            return staged.replay_tensors(values) if staged else None
+        read = [values[position] for position in self._read_positions]
+        if is_tracing() or not all(map(_is_readable, read)):
+            return None
+        staged = self._direct.get(_elements(map(as_array, read)))
+        return (
+            staged.replay_tensors([values[i] for i in self._tensor_positions]) if staged else None
+        )
+
+    def array_function(self) -> Callable[[list[Any]], list[Any] | None] | None:
+        """`replay_tensors` for NumPy arrays, as far as runs have come."""
+        if self.reads:
+            return self._replay_arrays
+        staged = self._direct.get(())
+        return staged.replay_arrays if staged else None
+
+    def _replay_arrays(self, arrays: list[Any]) -> list[Any] | None:
+        read = [arrays[position] for position in self._read_positions]
+        if not all(isinstance(array, np.ndarray | np.generic) for array in read):
+            return None
+        staged = self._direct.get(_elements(read))
+        return staged.replay_arrays([arrays[i] for i in self._tensor_positions]) if staged else None
+
     def _prepare(self, environment: Environment) -> tuple[Staged, list[Tensor]] | None:
         """The captured function for these inputs and its arguments, unless they can't be passed."""
         tracing, device = self._tracing, environment.device
         layout: list[_OnDevice | _OnHost | None] = []
         tensors: list[Tensor] = []
+        read: dict[str, Known] = {}
         for name in self.needs:
             value = environment[name]
-            if value is None:
+            if value is None or (name in self._unused and not isinstance(value, Tensor)):
                 layout.append(None)
                 continue
-            if isinstance(value, list) or value.dtype == "string":
+            if isinstance(value, list) or value.dtype in ("string", "map"):
                 return None
             if name in self.reads:
                 if tynx.is_grad_enabled() and getattr(value, "requires_grad", False):
                     return None  # It may have other uses, which a gradient must pass through.
-                value = as_known(value)
+                with labelled(f"the model's {name!r}, which an operator needs as a number"):
+                    value = read[name] = as_known(value)
             elif isinstance(value, Known) and not self._stays_on_host(name, value):
                 value = value.on(device)
             if isinstance(value, Known):
@@ -181,7 +231,16 @@ class Segment:
                 layout.append(_OnDevice(varying, None if tensor is value else value.dtype))
                 tensors.append(tensor)
         key = tuple(layout)
-        return self._cases.get(key) or self._add_case(key), tensors
+        staged = self._cases.get(key) or self._add_case(key)
+        if not is_tracing() and all(map(self._is_as_it_came, self.needs, layout)):
+            direct = self._direct if len(self._direct) < _MAX_CASES else {}
+            self._direct = direct | {_elements(map(as_array, read.values())): staged}
+        return staged, tensors
+
+    def _is_as_it_came(self, name: str, entry: _OnDevice | _OnHost | None) -> bool:
+        if name in self.reads:
+            return isinstance(entry, _OnHost) and not entry.varying
+        return isinstance(entry, _OnDevice) and entry.narrow_dtype is None
 
     def _stays_on_host(self, name: str, value: Known) -> bool:
         is_flag = value.dtype == "bool" and value.array.size == 1
@@ -212,12 +271,17 @@ class Segment:
             elif entry is not None:
                 dynamic += [{1: symbol} for _, symbol in entry.varying]
 
-        def function(*tensors: Tensor) -> list[Any]:
-            return self._trace(layout, dynamic, tensors)
+        # A cycle would keep the weights until the collector runs.
+        segment = weakref.proxy(self)
+
+        def function(*tensors: Tensor) -> Any:
+            return segment._trace(layout, dynamic, tensors)
 
         if len(self._cases) >= _MAX_CASES:
             self._cases = {}
-        staged = Staged(function, dynamic, self._tracing.simplify, self._tracing.precision)
+        tracing = self._tracing
+        is_frozen = not tracing.weights.computed
+        staged = Staged(function, dynamic, tracing.simplify, tracing.precision, frozen=is_frozen)
         self._cases[layout] = staged
         return staged
 
@@ -273,17 +337,15 @@ class Segment:
             }
             self._tracing.expect(name, isinstance(value, Known), varying)
 
-    def replay(self, environment: Environment) -> Replay | None:
-        """The compiled graph for these inputs, if its arguments are just the tensors in `needs`."""
-        if self.reads or not self._is_capturable:
-            return None
-        if not all(isinstance(environment[name], Tensor) for name in self.needs):
-            return None
-        call = self._prepare(environment)
-        try:
-            return None if call is None else call[0].replay(*call[1])
-        except (_NotYet, CaptureError):
-            return None
+
+def _is_readable(value: Any) -> bool:
+    return (isinstance(value, Tensor) and not value.requires_grad) or (
+        type(value) is Known and not value.array.dtype.hasobject
+    )
+
+
+def _elements(arrays: Iterable[Any]) -> Hashable:
+    return tuple([(array.dtype, array.shape, array.tobytes()) for array in arrays])
 
 
 def _packed(value: Value) -> Any:

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tynx.extend import require_precision
+from tynx.extend import require_precision, using_threads
 from tynx_onnx._ir.graph import OnnxGraph
 from tynx_onnx._ir.interface import ValueInfo, as_owned_arrays, unknown_name
 from tynx_onnx._ir.values import Value
 from tynx_onnx._reading.read import Source
 from tynx_onnx._runtime.imported import import_model
 from tynx_onnx._runtime.interpreter import Weights
+from tynx_onnx._runtime.options import session_settings, with_adapters
 from tynx_onnx._runtime.providers import choose_device, provider_name
 from tynx_onnx._runtime.runner import Runner, plan
-from tynx_onnx._runtime.shortcut import Shortcut, declines, make_shortcut, signature_of
 
-_MAX_SHORTCUTS = 16
+_MAX_ROUTES = 16
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,17 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
+class _Route:
+    """The part of a model that computes some outputs from some inputs."""
+
+    __slots__ = ("inputs", "on_arrays", "runner")
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.inputs = runner, runner.graph.inputs
+        self.on_arrays: Callable[[list[Any]], list[Any] | None] | None = None
+        """Replays what earlier runs compiled, for arrays that pass the checks which theirs did."""
+
+
 class Session:
     """An ONNX model, ready to run. Any number of threads may use it at once.
 
@@ -44,7 +56,8 @@ class Session:
     - `precision="float16"` multiplies on a GPU's matrix units, and still sums in float32.
     - `outputs`: tensors of the graph to return in place of the file's outputs.
     - `batch="dynamic"` lifts a batch size that the file fixes at 1.
-    - `sess_options` and `provider_options` tune ONNX Runtime, and have no effect here.
+    - `sess_options` gives added initializers and a thread count. Its other options, and
+      `provider_options`, tune ONNX Runtime and have no effect here.
     """
 
     def __init__(
@@ -65,9 +78,18 @@ class Session:
         self._device = choose_device(backend, providers)
         require_precision(self._device, precision)
         self._simplify, self._precision = simplify, precision
-        model = import_model(path_or_bytes, self._device, whole=False, outputs=outputs, batch=batch)
+        settings = session_settings(sess_options)
+        self._threads = settings.threads
+        model = import_model(
+            path_or_bytes,
+            self._device,
+            whole=False,
+            outputs=outputs,
+            batch=batch,
+            given=settings.initializers,
+        )
         self._graph, self._values, self._interface = model.graph, model.values, model.interface
-        proto = model.proto
+        proto = self._proto = model.proto
         self._metadata = ModelMetadata(
             proto.producer_name,
             proto.graph.name,
@@ -78,11 +100,10 @@ class Session:
             {entry.key: entry.value for entry in proto.metadata_props},
         )
         self._input_names = self._interface.input_names
-        self._output_positions = {name: i for i, name in enumerate(self._interface.output_names)}
-        self._runners: dict[tuple[str, ...], Runner] = {}
-        self._shortcuts: dict[Hashable, Shortcut] = {}
-        self._latest: Shortcut = declines
-        self._runner(())
+        self._infos = {info.name: info for info in self._interface.inputs}
+        self._infos |= self._interface.overridable
+        self._routes: dict[Any, _Route] = {}
+        self._whole = self._planned(self._graph)
 
     @property
     def inputs(self) -> list[str]:
@@ -105,7 +126,7 @@ class Session:
 
         Gradients flow to any input that requires them.
         """
-        results = self._evaluate(self._interface.by_name(args, kwargs))
+        results = self._run_values(None, self._interface.by_name(args, kwargs))
         return self._interface.as_tensors(results, self._device)
 
     def run(
@@ -115,56 +136,76 @@ class Session:
         run_options: object = None,
     ) -> list[Any]:
         """Return these outputs, or all of them, as arrays that the caller owns."""
-        positions = self._positions(output_names) if output_names else None
-        results = self._latest(input_feed)
+        if run_options is not None:
+            input_feed = with_adapters(input_feed, run_options, self._interface)
+        route = self._whole
+        if output_names or type(input_feed) is not dict or len(input_feed) != len(route.inputs):
+            route = self._route(output_names, input_feed)
+        results = None
+        if (replay := route.on_arrays) is not None:
+            arrays = [*map(input_feed.get, route.inputs)]
+            if self._threads:
+                with using_threads(self._device, self._threads):
+                    results = replay(arrays)
+            else:
+                results = replay(arrays)
         if results is None:
-            results = self._run_checked(input_feed)
-        return results if positions is None else [results[position] for position in positions]
+            results = list(map(as_owned_arrays, self._run_values(output_names, input_feed)))
+        return results
 
-    def _positions(self, names: Sequence[str]) -> list[int]:
-        if isinstance(names, str):
-            raise TypeError(f"expected a list of output names or None, got the string {names!r}")
-        try:
-            return [self._output_positions[name] for name in names]
-        except KeyError as error:
-            raise ValueError(unknown_name("output", error.args[0], self.outputs)) from None
+    def _run_values(self, names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Value]:
+        """Check a feed of arrays or tensors, and compute these outputs on the backend."""
+        route = self._route(names, feed)
+        direct = route.runner.direct
+        with using_threads(self._device, self._threads) if self._threads else nullcontext():
+            replayed = direct.replay_tensors([*map(feed.get, route.inputs)]) if direct else None
+            if replayed is not None:
+                return [*replayed]
+            results = route.runner(self._accepted(feed, route.inputs))
+        route.on_arrays = direct.array_function() if direct else None
+        return results
 
-    def _run_checked(self, feed: Mapping[str, Any]) -> list[Any]:
-        if not isinstance(feed, Mapping):
+    def _accepted(self, feed: Mapping[str, Any], names: Sequence[str]) -> list[Value]:
+        missing = [name for name in names if name not in feed and not self._infos[name]._optional]
+        if missing:
+            raise ValueError(f"missing the inputs {missing}: expected {names}, got {list(feed)}")
+        return [self._infos[name]._accept(feed.get(name), self._device) for name in names]
+
+    def _route(self, names: Sequence[str] | None, feed: Mapping[str, Any]) -> _Route:
+        if type(feed) is not dict and not isinstance(feed, Mapping):
             raise TypeError(f"expected a dict of inputs by name, got {type(feed).__name__}")
-        shortcut = None
-        key = signature_of(feed, self._input_names)
-        if key is not None:
-            shortcut = self._shortcuts.get(key) or self._add_shortcut(key, feed)
-        if shortcut is not None and (results := shortcut(feed)) is not None:
-            self._latest = shortcut
-            return results
-        return [as_owned_arrays(value) for value in self._evaluate(feed)]
+        if isinstance(names, str) and names:
+            raise TypeError(f"expected a list of output names or None, got the string {names!r}")
+        key = tuple(names or ()), tuple(feed)
+        route = self._routes.get(key)
+        if route is None:
+            routes = self._routes if len(self._routes) < _MAX_ROUTES else {}
+            route = self._new_route(list(names or self._graph.outputs), feed)
+            self._routes = routes | {key: route}
+        return route
 
-    def _add_shortcut(self, key: Hashable, feed: Mapping[str, Any]) -> Shortcut | None:
-        runner = self._runner(())
-        if runner.only_segment is None or runner.only_segment.reads:
-            return None
-        shortcut = make_shortcut(runner, feed, self._interface.accept(feed, self._device))
-        if len(self._shortcuts) >= _MAX_SHORTCUTS:
-            self._shortcuts = {}
-        self._shortcuts[key] = shortcut
-        return shortcut
+    def _new_route(self, outputs: list[str], feed: Mapping[str, Any]) -> _Route:
+        for name in outputs:
+            if name not in self._graph.outputs:
+                raise ValueError(unknown_name("output", name, self.outputs))
+        for name in feed:
+            if name not in self._infos:
+                raise ValueError(unknown_name("input", name, self._input_names))
+        graph = self._graph
+        inputs = [*graph.inputs, *(name for name in self._interface.overridable if name in feed)]
+        if not set(outputs).issuperset(graph.outputs):
+            graph = graph.pruned(outputs)
+            read = {*outputs, *(name for node in graph.nodes for name in node.needs)}
+            inputs = [name for name in inputs if name in read or name in feed]
+        for route in (self._whole, *self._routes.values()):
+            if (route.inputs, route.runner.graph.outputs) == (inputs, outputs):
+                return route
+        return self._planned(OnnxGraph(graph.nodes, inputs, outputs))
 
-    def _evaluate(self, feed: Mapping[str, Any]) -> list[Value]:
-        overridden = tuple(name for name in self._interface.overridable if name in feed)
-        return self._runner(overridden)(self._interface.accept(feed, self._device, overridden))
-
-    def _runner(self, overridden: tuple[str, ...]) -> Runner:
-        """The runner in which these initializers are inputs."""
-        if overridden not in self._runners:
-            graph = self._graph
-            if overridden:
-                graph = OnnxGraph(graph.nodes, [*graph.inputs, *overridden], graph.outputs)
-            values = {name: self._values[name] for name in graph.captures}
-            weights, axes = Weights(values, self._device), self._interface.dynamic_axes
-            self._runners[overridden] = plan(graph, weights, self._simplify, axes, self._precision)
-        return self._runners[overridden]
+    def _planned(self, graph: OnnxGraph) -> _Route:
+        values = {name: self._values[name] for name in graph.captures}
+        weights, axes = Weights(values, self._device), self._interface.dynamic_axes
+        return _Route(plan(graph, weights, self._simplify, axes, self._precision))
 
     def get_inputs(self) -> list[ValueInfo]:
         return list(self._interface.inputs)
