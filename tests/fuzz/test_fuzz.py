@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from fuzz import run_case, workplace
+from fuzz.fuzz import run_case, workplace
 
 
 def test_damaged_models_are_read_or_refused(tmp_path):
