@@ -9,6 +9,7 @@ import numpy as np
 
 from ._cases import Family
 from ._cases_quantized import QUANTIZED
+from ._cases_sequential import SEQUENTIAL
 from ._data import ALL, FLOATS, INF, NAN, NUMBERS, Case, Ints, Source, case, failing, value
 from ._reference_optional import Window, uniform_window
 
@@ -236,4 +237,5 @@ OPTIONAL: dict[str, Family] = {
     "recurrent": _recurrent,
     "adam_update": _adam_update,
     **QUANTIZED,
+    **SEQUENTIAL,
 }

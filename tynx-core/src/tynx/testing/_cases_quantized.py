@@ -55,6 +55,7 @@ def _quantize(name: str, draw: Source) -> Iterator[Case]:
     ranges = (("uint8", 0, 255), ("int8", -128, 127), ("int8", -8, 7), ("int16", -300, 300))
     for (shape, each), (dtype, low, high) in zip(_GRANULARITIES * 2, ranges * 3, strict=True):
         zero = value(draw.random.integers(low, high, each) // 2, dtype)
+        zero = value(zero.array, "float32") if dtype == "int8" else zero
         operands = _eighths(draw, shape, 80), _powers(draw, each, -1), zero
         yield case(name, *operands, low=low, high=high, dtype=dtype)
     for floats, dtype in (*((x, "uint8") for x in FLOATS), ("float32", "float32")):
@@ -65,6 +66,7 @@ def _quantize(name: str, draw: Source) -> Iterator[Case]:
 def _dequantize(name: str, draw: Source) -> Iterator[Case]:
     for (shape, each), dtype in itertools.product(_GRANULARITIES, _BYTES):
         yield case(name, draw(shape, dtype), draw.between(0.01, 1, each), draw(each, dtype))
+    yield case(name, draw((9, 40), "uint8"), _powers(draw, (40,), -3), _eighths(draw, (40,), 99))
     for floats in FLOATS[1:]:
         yield case(name, draw((3, 5), "int8"), _powers(draw, (5,), -3, floats), draw((), "int8"))
     yield case(
@@ -218,7 +220,8 @@ def _blocks(name: str, draw: Source) -> Iterator[Case]:
         elif extra:
             weight.append(value(draw.random.uniform(0, 1 << bits, blocks), extra))
         if name != "matmul_blocks":
-            yield case(name, draw((*lead, rows), dtype), *weight, bits=bits, depth=depth)
+            gradient = [] if name == "dequantize_blocks" else [draw((*lead, rows), dtype)]
+            yield case(name, *gradient, *weight, bits=bits, depth=depth)
             continue
         x = draw((*lead, depth), dtype)
         yield case(name, x, *weight, bits=bits, rounds=False)
@@ -273,7 +276,7 @@ QUANTIZED: dict[str, Family] = {
     "matmul_quantized": _matmul,
     "pool_quantized": _pool,
     "combine_quantized": _combine,
-    **dict.fromkeys(("matmul_blocks", "matmul_blocks_input_grad"), _blocks),
+    **dict.fromkeys(("dequantize_blocks", "matmul_blocks", "matmul_blocks_input_grad"), _blocks),
     **dict.fromkeys(("rms_norm", "rms_norm_backward"), _rms_norm),
     "rotary": _rotary,
     **dict.fromkeys(("causal_attention", "causal_attention_backward"), _causal_attention),

@@ -40,6 +40,8 @@ def _eagerly(backend: Backend, case: Case, buffers: list[Buffer]) -> Sequence[Bu
 
 def _decomposed(backend: Backend, case: Case, buffers: list[Buffer]) -> Sequence[Buffer]:
     device = _devices.wrap_backend("tested", backend)
+    # Core keys its plans by this, and must not take them for those of the backend's real device.
+    device._run = functools.partial(backend.run)
     tensors = [
         wrap(buffer, operand.array.shape, _dtypes.as_dtype(operand.dtype), device)
         for buffer, operand in zip(buffers, case.operands, strict=True)

@@ -173,7 +173,8 @@ def graph_checks(backend: Backend) -> Iterator[Check]:
         build(draft)
         if draft.suits(backend):
             yield f"the graph {name!r}", functools.partial(_check_graph, backend, name)
-            if half:
+            # Rounding may take a value across the step in the gradient of relu.
+            if half and all(node.primitive != "relu_backward" for node in draft.nodes):
                 yield f"{name!r} in float16", functools.partial(_check_half, backend, name)
     if hasattr(backend, "precisions"):
         yield "the precisions on offer", functools.partial(_check_precisions, backend)

@@ -146,10 +146,10 @@ def _residual_block(b: Draft) -> list[int]:
     return [y, b("sum", y, axes=(2, 3), keepdims=True), b("reshape", inner, shape=(2, 1296))]
 
 
-def _convolution_gradients(b: Draft) -> list[int]:
+def _convolution_gradients(b: Draft, gated: bool = True) -> list[int]:
     x, weight, g = b.input(2, 8, 9, 9), b.input(12, 8, 3, 3), b.input(2, 12, 5, 5)
     y = b("relu", b("conv", x, weight, **_window(2), groups=1))
-    g = b("relu_backward", g, y)
+    g = b("relu_backward" if gated else "mul", g, y)
     dx = b("conv_input_grad", g, weight, **_window(2), groups=1, size=(9, 9))
     dw = b("conv_weight_grad", g, x, **_window(2), groups=1, kernel=(3, 3))
     return [b("add", dx, x), b("sub", weight, dw), b("sum", g, axes=(0, 2, 3), keepdims=False)]
@@ -197,6 +197,7 @@ GRAPHS: dict[str, Callable[[Draft], list[int]]] = {
     "transformer": _transformer,
     "residual block": _residual_block,
     "convolution gradients": _convolution_gradients,
+    "smooth convolution gradients": lambda b: _convolution_gradients(b, gated=False),
     "optimizer": _optimizer,
     **{f"random {seed}": _random(seed) for seed in range(12)},
 }

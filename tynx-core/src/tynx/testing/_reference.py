@@ -17,6 +17,7 @@ import numpy as np
 from ._data import FLOATS, INTS, Array, Ints, Value, value
 from ._reference_optional import OPTIONAL
 from ._reference_quantized import QUANTIZED
+from ._reference_sequential import SEQUENTIAL
 
 
 def _each(function: Callable[..., Any]) -> Callable[..., Array]:
@@ -195,6 +196,7 @@ _RESULT_DTYPES = {
     **dict.fromkeys(("eq", "lt", "le"), "bool"),
     **dict.fromkeys(("arange", "argmax", "argmin", "argsort"), "int64"),
     **dict.fromkeys(("matmul_integer", "conv_integer"), "int32"),
+    **dict.fromkeys(("top_k", "suppress_boxes"), "int64"),
     "random_uniform": "float32",
 }
 
@@ -210,15 +212,17 @@ def answer(primitive: str, operands: Sequence[Value], settings: Mapping[str, Any
     if primitive in ("shift_left", "shift_right"):
         function = _shift(primitive, np.iinfo(operands[0].dtype).bits)
     else:
-        function = REQUIRED.get(primitive) or OPTIONAL.get(primitive) or QUANTIZED[primitive]
+        function = REQUIRED.get(primitive) or (OPTIONAL | QUANTIZED | SEQUENTIAL)[primitive]
     # float64 holds every code, and every sum of their products, exactly.
     arrays = [x.array.astype(float) if primitive in QUANTIZED else _widen(x) for x in operands]
     with np.errstate(all="ignore"):
         results = function(*arrays, **settings)
     dtype = settings.get("dtype") or _RESULT_DTYPES.get(primitive)
-    dtype = dtype or operands[primitive in ("where", "dequantize", "lookup")].dtype
+    dtype = (
+        dtype or operands[primitive in ("where", "dequantize", "dequantize_blocks", "lookup")].dtype
+    )
     if not isinstance(results, tuple):
         return [value(results, dtype)]
-    dtypes = [dtype] * 3 + [operands[-1].dtype]  # only adam_update has a fourth: its step
+    dtypes = [dtype] * 3 + [operands[-1].dtype] if primitive == "adam_update" else [dtype] * 6
     dtypes = ["uint8", dtype, "uint8"] if primitive == "quantize_dynamic" else dtypes
     return [value(result, name) for result, name in zip(results, dtypes, strict=False)]

@@ -138,6 +138,7 @@ QUANTIZED: dict[str, Callable[..., Any]] = {
     "matmul_quantized": _matmul_quantized,
     "pool_quantized": _pool_quantized,
     "combine_quantized": _combine_quantized,
+    "dequantize_blocks": _weight,
     "matmul_blocks": _matmul_blocks,
     "matmul_blocks_input_grad": lambda g, *weight, **how: g @ _weight(*weight, **how),
     "rms_norm": lambda x, weight, eps: x / _root_mean_square(x, eps) * weight,
