@@ -1,0 +1,5 @@
+from support.mixed_precision import MixedPrecision
+
+
+class TestOnNumpy(MixedPrecision):
+    name = "numpy"
