@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import tynx
+from support.wgpu_adapters import assert_conforms, variant
 from tynx.backend import Graph, Node, Spec
-from tynx.testing import check_backend
-from tynx_backend_wgpu import _program, tynx_backend
-from tynx_backend_wgpu._backend import WgpuBackend
+from tynx_backend_wgpu import tynx_backend
+from tynx_backend_wgpu._eager import EagerBackend
 from tynx_backend_wgpu._executable import Executable
 from tynx_backend_wgpu._kernels import gemm, gemm_plain
 
@@ -23,33 +23,6 @@ def normal(*shape):
 
 def on_gpu(array):
     return tynx.from_numpy(array).to("wgpu")
-
-
-def variant(**changes):
-    """The real device, planned for as if it were another."""
-    real = tynx_backend(None)
-    return WgpuBackend(real.device, real.adapter._replace(**changes), real.kernels)
-
-
-def assert_conforms(backend, *groups):
-    report = check_backend(backend, groups, decompositions=False)
-    assert report.passed
-    assert not report.failures, report
-
-
-def test_an_adapter_with_only_the_guaranteed_features_has_int64_and_bool(monkeypatch):
-    sources, get = [], _program.Kernels.get
-    monkeypatch.setattr(
-        _program.Kernels,
-        "get",
-        lambda self, launches: sources.extend(launches) or get(self, launches),
-    )
-    backend = variant(features=frozenset(), max_bindings=8, shared_bytes=16384)
-    groups = ("cast", "div", "lt", "where", "max", "argsort", "gather", "scatter", "adam_update")
-    assert_conforms(backend, *groups, "graphs")
-    assert max(len(launch.slots) for launch in sources) <= 8
-    for wide in ("i64", "u64", "f64", "enable"):
-        assert not any(wide in launch.wgsl for launch in sources)
 
 
 def test_a_dtype_that_the_adapter_lacks_is_refused_by_name():
@@ -200,7 +173,7 @@ def test_training_moves_no_data_and_leaves_memory_flat(monkeypatch):
     reserved = backend.device.memory()[1]
     with monkeypatch.context() as patch:
         for name in ("from_numpy", "to_numpy"):
-            patch.delattr(WgpuBackend, name)
+            patch.delattr(EagerBackend, name)
         last = train(500)
     assert last.item() < first / 10
     assert backend.device.memory()[1] == reserved

@@ -1,27 +1,11 @@
-//! Finding adapters, best first, and opening one through Burn.
+//! Finding adapters, best first, and opening one.
 
-use std::pin::pin;
 use std::sync::OnceLock;
-use std::task::{Context, Poll, Waker};
 
-use burn_wgpu::graphics::AutoGraphicsApi;
-use burn_wgpu::wgpu::{self, Adapter, Backends, DeviceType};
-use burn_wgpu::{RuntimeOptions, WgpuBackend, WgpuDevice, WgpuSetup};
-use cubecl::device_handle::DeviceHandle;
-use cubecl::wgpu::WgpuDeviceKind;
-use tynx_burn::burn_backend::Device;
 use tynx_burn::{Error, ErrorKind, Result, ensure};
+use wgpu::{Adapter, Backends, DeviceType, Features};
 
-/// Waits for one of wgpu's futures. Outside a browser they are ready when they are made.
-pub fn ready<T>(future: impl Future<Output = T>) -> T {
-    let mut future = pin!(future);
-    loop {
-        if let Poll::Ready(value) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            return value;
-        }
-        std::thread::yield_now();
-    }
-}
+use crate::waiting::ready;
 
 /// The name of a kind of adapter, and its place in the order of preference.
 pub fn kind(device_type: DeviceType) -> (u8, &'static str) {
@@ -39,10 +23,12 @@ fn adapters_of(backends: Backends) -> Vec<Adapter> {
         backends,
         // Debug builds would otherwise load validation layers, and indirect calls are not used.
         flags: wgpu::InstanceFlags::empty(),
+        // DirectX 12 takes DXC if that is on the PATH, or as `WGPU_DX12_COMPILER` says, or else FXC.
+        backend_options: wgpu::BackendOptions::from_env_or_default(),
         ..wgpu::InstanceDescriptor::new_without_display_handle()
     };
     let mut adapters = ready(wgpu::Instance::new(descriptor).enumerate_adapters(backends));
-    crate::exit::bypass_drivers_after_fork();
+    crate::fork::bypass_drivers_after_fork();
     adapters.sort_by_key(|adapter| kind(adapter.get_info().device_type));
     adapters
 }
@@ -65,52 +51,76 @@ pub fn adapters() -> &'static [Adapter] {
     })
 }
 
-/// Opens one of [`adapters`], with all of its features and limits.
-pub fn open(index: usize) -> Result<WgpuSetup> {
-    let adapters = adapters();
-    ensure!(index < adapters.len(), Runtime, "there is no adapter {index}");
-    let info = adapters[index].get_info();
-    let alike = |other: &&Adapter| other.get_info().device_type == info.device_type;
-    let rank = adapters[..index].iter().filter(alike).count();
-    let kind = match info.device_type {
-        DeviceType::DiscreteGpu => WgpuDeviceKind::DiscreteGpu(rank),
-        DeviceType::IntegratedGpu => WgpuDeviceKind::IntegratedGpu(rank),
-        DeviceType::VirtualGpu => WgpuDeviceKind::VirtualGpu(rank),
-        DeviceType::Other => WgpuDeviceKind::Other(rank),
-        DeviceType::Cpu => WgpuDeviceKind::Cpu,
+/// The optional features that the backend uses, by the names that `tynx info` shows.
+const OPTIONAL: [(&str, Features); 4] = [
+    ("float16", Features::SHADER_F16),
+    ("float64", Features::SHADER_F64),
+    ("timestamps", Features::TIMESTAMP_QUERY),
+    (
+        "matrix units",
+        Features::EXPERIMENTAL_COOPERATIVE_MATRIX
+            .union(Features::SHADER_F16)
+            .union(Features::SUBGROUP)
+            .union(Features::SUBGROUP_BARRIER),
+    ),
+];
+
+/// The names of the optional features that an adapter has.
+pub fn features(adapter: &Adapter) -> Vec<&'static str> {
+    let usable = |(name, features): &(&str, Features)| {
+        adapter.features().contains(*features)
+            && (*name != "matrix units" || matrix_side(adapter).is_some())
     };
-    let api = match info.backend {
-        wgpu::Backend::Vulkan => WgpuBackend::Vulkan,
-        wgpu::Backend::Dx12 => WgpuBackend::Dx12,
-        // Naming Metal would ask for Burn's own shader compiler, which this wheel leaves out.
-        _ => WgpuBackend::Auto,
-    };
-    let device = WgpuDevice::new(kind).on(api);
-    let setup = RuntimeOptions::try_default()
-        .and_then(|options| burn_wgpu::try_init_setup::<AutoGraphicsApi>(&device, options));
-    // Burn's own queue of kernels is not used, and its thread would wake every 150 µs for good.
-    DeviceHandle::<()>::shutdown(device.to_id());
-    setup.map_err(|error| {
-        Error::new(ErrorKind::Runtime, format!("{} would not open: {error}", info.name))
+    OPTIONAL.into_iter().filter(usable).map(|(name, _)| name).collect()
+}
+
+/// The side of the largest float16 matrices that subgroups of 32 multiply into float32.
+///
+/// WGSL has types for 16×16 and 8×8 only.
+pub fn matrix_side(adapter: &Adapter) -> Option<u32> {
+    use wgpu::CooperativeScalarType::{F16, F32};
+    let info = adapter.get_info();
+    // wgpu gives a range for Metal as a whole, but Apple's own GPUs all have 32.
+    let apple = info.backend == wgpu::Backend::Metal && info.name.starts_with("Apple");
+    let fixed = apple || (info.subgroup_min_size, info.subgroup_max_size) == (32, 32);
+    let shapes = adapter.cooperative_matrix_properties();
+    [16, 8].into_iter().filter(|_| fixed).find(|&side| {
+        shapes.iter().any(|shape| {
+            (shape.m_size, shape.n_size, shape.k_size, shape.ab_type, shape.cr_type)
+                == (side, side, side, F16, F32)
+        })
     })
 }
 
-/// The names of the optional shader features that kernels may use.
-pub fn features(adapter: &wgpu::Adapter) -> Vec<&'static str> {
-    use wgpu::CooperativeScalarType::{F16, F32};
-    use wgpu::Features;
-    let has = |features| adapter.features().contains(features);
-    let info = adapter.get_info();
-    // Kernels that use the matrix units are laid out for subgroups of 32.
-    let matrices =
-        has(Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SHADER_F16 | Features::SUBGROUP)
-            && (info.subgroup_min_size, info.subgroup_max_size) == (32, 32)
-            && adapter.cooperative_matrix_properties().iter().any(|shape| {
-                (shape.m_size, shape.n_size, shape.k_size, shape.ab_type, shape.cr_type)
-                    == (16, 16, 16, F16, F32)
-            });
-    let known = [("float64", has(Features::SHADER_F64)), ("matrix units", matrices)];
-    known.into_iter().filter_map(|(name, present)| present.then_some(name)).collect()
+pub fn numbered(index: usize) -> Result<&'static Adapter> {
+    ensure!(index < adapters().len(), Runtime, "there is no adapter {index}");
+    Ok(&adapters()[index])
+}
+
+/// Opens a device with some of [`features`], and with the adapter's limits or WebGPU's lowest.
+pub fn open(
+    adapter: &Adapter,
+    features: &[&str],
+    lowest_limits: bool,
+) -> Result<(wgpu::Device, wgpu::Queue)> {
+    let chosen = OPTIONAL.into_iter().filter(|(name, _)| features.contains(name));
+    let descriptor = wgpu::DeviceDescriptor {
+        required_features: chosen.fold(Features::empty(), |all, (_, more)| all | more),
+        required_limits: match lowest_limits {
+            true => wgpu::Limits::defaults().or_worse_values_from(&adapter.limits()),
+            false => adapter.limits(),
+        },
+        // The pool keeps freed buffers, so wgpu need not hold large blocks in reserve as well.
+        memory_hints: wgpu::MemoryHints::MemoryUsage,
+        // SAFETY: the one experimental feature is cooperative matrices, whose loads and stores the
+        // generator keeps inside their arrays.
+        experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
+        ..Default::default()
+    };
+    ready(adapter.request_device(&descriptor)).map_err(|error| {
+        let name = adapter.get_info().name;
+        Error::new(ErrorKind::Runtime, format!("{name} would not open: {error}"))
+    })
 }
 
 /// How many multiprocessors or compute units an adapter has. Only some Vulkan drivers say.

@@ -1,217 +1,172 @@
-//! An open device, and the queue of work that has not been submitted yet.
+//! A device with its memory and its queue of work.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard};
 
-use burn_wgpu::WgpuSetup;
-use burn_wgpu::wgpu::{self, BufferUsages};
 use tynx_burn::{Result, bail, ensure};
 
-use crate::adapter::ready;
-use crate::pool::Pool;
+use crate::driver::{Driver, STORAGE};
+use crate::fork::is_forked;
+use crate::pool::{Lease, Pool, size_class};
+use crate::stream::Stream;
 use crate::transfer::Staging;
+use crate::waiting::lock;
 
-/// Dispatches per submission: the GPU starts on one batch while the next is encoded.
-const BATCH: usize = 48;
-/// Submissions that may be in flight before the host waits.
-const DEPTH: usize = 64;
 /// The words in which a kernel reports a bad index or divisor: a count, a site and a value.
 pub const FAULT_BYTES: u64 = 16;
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-pub struct Dispatch {
-    pub pipeline: wgpu::ComputePipeline,
-    pub bindings: wgpu::BindGroup,
-    pub grid: [u32; 3],
-}
+/// Up to this size, a write rides on the next submission.
+const SMALL: usize = 64 << 10;
 
 pub struct Gpu {
-    pub device: wgpu::Device,
-    pub queue: wgpu::Queue,
-    pub limits: wgpu::Limits,
+    pub driver: &'static Driver,
     pub fault: wgpu::Buffer,
-    pub pool: Mutex<Pool>,
-    stream: Mutex<Stream>,
-    /// What went wrong outside any error scope. No result can be trusted afterwards.
-    failure: Arc<Mutex<Option<String>>>,
-    process: u32,
+    /// Each idle buffer has the last submission that used it.
+    pool: Mutex<Pool<(wgpu::Buffer, u64)>>,
+    work: Mutex<Work>,
 }
 
-/// The one ordered stream of work. Memory is reused without fences because of that order.
-pub struct Stream {
-    pending: Vec<Dispatch>,
-    in_flight: VecDeque<wgpu::SubmissionIndex>,
-    /// How many times `pending` has been submitted.
-    pub batch: u64,
-    /// How many small writes wait for a submission, each holding staging memory.
-    writes: usize,
-    pub staging: Staging,
+/// What one thread at a time may do to a device.
+pub struct Work {
+    pub stream: Stream,
+    staging: Staging,
+}
+
+impl Work {
+    pub fn download(&mut self, source: &wgpu::Buffer, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        self.staging.download(&mut self.stream, source, offset, bytes)
+    }
+
+    pub fn synchronize(&mut self) -> Result<()> {
+        self.stream.synchronize()
+    }
+}
+
+/// A buffer, which returns to the pool when dropped.
+pub struct Block {
+    gpu: &'static Gpu,
+    buffer: wgpu::Buffer,
+    /// `None` only while it is dropped.
+    lease: Option<Lease>,
+    last_batch: AtomicU64,
+}
+
+impl Block {
+    pub fn buffer(&self) -> &wgpu::Buffer {
+        &self.buffer
+    }
+
+    pub fn id(&self) -> u64 {
+        self.lease.as_ref().map_or(0, Lease::id)
+    }
+
+    /// Whether it is memory of that device, and at least that large.
+    pub fn holds(&self, gpu: &Gpu, bytes: u64) -> bool {
+        std::ptr::eq(self.gpu, gpu)
+            && self.lease.as_ref().is_some_and(|lease| lease.size() >= bytes)
+    }
+
+    pub fn mark_used(&self, batch: u64) {
+        self.last_batch.store(batch, Relaxed);
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // A thread that does not exist in a forked child may have held the lock.
+        if let Some(lease) = self.lease.take().filter(|_| !is_forked()) {
+            lock(&self.gpu.pool)
+                .give_back(lease, (self.buffer.clone(), self.last_batch.load(Relaxed)));
+        }
+    }
 }
 
 impl Gpu {
-    /// Takes over a device for good: see [`crate::adapter::adapters`].
-    pub fn new(setup: WgpuSetup, memory_limit: u64) -> Result<&'static Self> {
-        let WgpuSetup { device, queue, .. } = setup;
-        let limits = device.limits();
-        let failure = Arc::new(Mutex::new(None));
-        let (uncaptured, lost) = (failure.clone(), failure.clone());
-        device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| {
-            lock(&uncaptured).get_or_insert(error.to_string());
-        }));
-        device.set_device_lost_callback(move |_, reason| {
-            lock(&lost).get_or_insert(format!("the device was lost: {reason}"));
-        });
-        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        let stream = Stream {
-            pending: Vec::new(),
-            in_flight: VecDeque::new(),
-            batch: 1,
-            writes: 0,
-            staging: Staging::default(),
-        };
+    pub fn new(driver: &'static Driver, memory_limit: u64, audited: bool) -> Result<&'static Self> {
+        let work = Work { stream: Stream::new(driver, audited)?, staging: Staging::default() };
         Ok(Box::leak(Box::new(Self {
-            fault: create_buffer(&device, FAULT_BYTES, usage)?,
+            driver,
+            fault: driver.create_buffer(FAULT_BYTES, STORAGE)?,
             pool: Mutex::new(Pool::new(memory_limit)),
-            stream: Mutex::new(stream),
-            process: std::process::id(),
-            device,
-            queue,
-            limits,
-            failure,
+            work: Mutex::new(work),
         })))
     }
 
-    pub fn max_buffer_bytes(&self) -> u64 {
-        self.limits.max_buffer_size.min(self.limits.max_storage_buffer_binding_size) & !15
+    pub fn work(&self) -> Result<MutexGuard<'_, Work>> {
+        self.driver.check()?;
+        Ok(lock(&self.work))
     }
 
-    /// Whether this is a child of the process that opened the device, which it must not touch.
-    pub fn is_forked(&self) -> bool {
-        self.process != std::process::id()
+    /// The bytes in use, and those taken from the driver.
+    pub fn memory(&self) -> Result<(u64, u64)> {
+        self.driver.check()?;
+        let pool = lock(&self.pool);
+        Ok((pool.in_use(), pool.reserved()))
     }
 
-    pub fn check(&self) -> Result<()> {
+    /// Makes a block of `bytes`, whose length is a multiple of four.
+    pub fn upload(&'static self, bytes: &[u8]) -> Result<Block> {
+        let Work { stream, staging } = &mut *self.work()?;
+        let block = self.allocate(stream, bytes.len() as u64, &[])?;
+        if bytes.len() > SMALL {
+            return staging.upload(stream, &block.buffer, bytes).map(|()| block);
+        }
+        // The queue's writes come before the dispatches that have not been submitted.
+        if block.last_batch.load(Relaxed) == stream.batch() {
+            stream.flush()?;
+        }
+        stream.write(&block.buffer, bytes).map(|()| block)
+    }
+
+    /// Takes a block of at least `bytes`, one of the `preferred` ids if that is idle.
+    pub fn allocate(
+        &'static self,
+        stream: &mut Stream,
+        bytes: u64,
+        preferred: &[u64],
+    ) -> Result<Block> {
+        let most = self.driver.max_buffer_bytes();
         ensure!(
-            !self.is_forked(),
-            Runtime,
-            "the GPU cannot be used after fork(); start processes with the \"spawn\" method"
+            bytes <= most,
+            Memory,
+            "{bytes} bytes exceed this adapter's limit of {most} per buffer"
         );
-        if let Some(reason) = &*lock(&self.failure) {
-            bail!(Runtime, "the GPU has failed, and only a new process can use it: {reason}");
+        let size = size_class(bytes).min(most);
+        let reused = lock(&self.pool).reuse(size, preferred);
+        let (lease, (buffer, batch)) = match reused {
+            Some(found) => found,
+            None => {
+                let buffer = self.grow(stream, size)?;
+                (lock(&self.pool).admit(size), (buffer, 0))
+            }
+        };
+        Ok(Block { gpu: self, buffer, lease: Some(lease), last_batch: AtomicU64::new(batch) })
+    }
+
+    fn grow(&self, stream: &mut Stream, size: u64) -> Result<wgpu::Buffer> {
+        let create = || {
+            let allowed = lock(&self.pool).has_room(size);
+            allowed.then(|| self.driver.create_buffer(size, STORAGE).ok())?
+        };
+        let hoarding = lock(&self.pool).is_hoarding();
+        if !hoarding && let Some(buffer) = create() {
+            return Ok(buffer);
         }
-        Ok(())
-    }
-
-    pub fn stream(&self) -> Result<MutexGuard<'_, Stream>> {
-        self.check()?;
-        Ok(lock(&self.stream))
-    }
-
-    fn wait(&self, submission_index: Option<wgpu::SubmissionIndex>) -> Result<()> {
-        let waited = self.device.poll(wgpu::PollType::Wait { submission_index, timeout: None });
-        self.check()?;
-        match waited {
-            Ok(_) => Ok(()),
-            Err(error) => bail!(Runtime, "waiting for the GPU failed: {error}"),
+        self.release_idle(stream)?;
+        match create() {
+            Some(buffer) => Ok(buffer),
+            None => {
+                let in_use = lock(&self.pool).in_use();
+                bail!(Memory, "out of GPU memory: {size} bytes were needed, with {in_use} in use")
+            }
         }
     }
 
-    /// Maps staging buffers, once the submission that last used them has finished.
-    pub fn map(
-        &self,
-        buffers: &[wgpu::Buffer],
-        mode: wgpu::MapMode,
-        after: Option<wgpu::SubmissionIndex>,
-    ) -> Result<()> {
-        let (sender, receiver) = mpsc::channel();
-        for (buffer, sender) in buffers.iter().zip(std::iter::repeat_n(sender, buffers.len())) {
-            buffer.map_async(mode, .., move |result| drop(sender.send(result)));
-        }
-        self.wait(after)?;
-        for _ in buffers {
-            let result = match receiver.try_recv() {
-                Ok(result) => Some(result),
-                Err(_) => self.wait(None).map(|()| receiver.recv().ok())?,
-            };
-            ensure!(
-                matches!(result, Some(Ok(()))),
-                Runtime,
-                "the GPU would not map a staging buffer"
-            );
-        }
-        Ok(())
-    }
-}
-
-/// Creates a buffer, or says that there is no memory for it.
-pub fn create_buffer(
-    device: &wgpu::Device,
-    size: u64,
-    usage: BufferUsages,
-) -> Result<wgpu::Buffer> {
-    let scope = device.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
-    let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
-    let buffer = device.create_buffer(&descriptor);
-    ensure!(ready(scope.pop()).is_none(), Memory, "the GPU has no room for {size} more bytes");
-    Ok(buffer)
-}
-
-impl Dispatch {
-    pub fn encode(&self, pass: &mut wgpu::ComputePass<'_>) {
-        pass.set_pipeline(&self.pipeline);
-        pass.set_bind_group(0, &self.bindings, &[]);
-        pass.dispatch_workgroups(self.grid[0], self.grid[1], self.grid[2]);
-    }
-}
-
-impl Stream {
-    pub fn push(&mut self, gpu: &Gpu, dispatch: Dispatch) -> Result<()> {
-        self.pending.push(dispatch);
-        if self.pending.len() >= BATCH { self.flush(gpu) } else { Ok(()) }
-    }
-
-    /// Writes a few bytes at the start of a buffer, ahead of the pending dispatches.
-    pub fn write(&mut self, gpu: &Gpu, buffer: &wgpu::Buffer, bytes: &[u8]) -> Result<()> {
-        let scope = gpu.device.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
-        gpu.queue.write_buffer(buffer, 0, bytes);
-        ensure!(ready(scope.pop()).is_none(), Memory, "out of GPU memory for a copy to it");
-        self.writes += 1;
-        if self.writes >= BATCH { self.submit(gpu, |_| ()).map(drop) } else { Ok(()) }
-    }
-
-    /// Submits the pending dispatches, and after them whatever `then` encodes.
-    pub fn submit(
-        &mut self,
-        gpu: &Gpu,
-        then: impl FnOnce(&mut wgpu::CommandEncoder),
-    ) -> Result<wgpu::SubmissionIndex> {
-        let mut encoder = gpu.device.create_command_encoder(&Default::default());
-        if !self.pending.is_empty() {
-            let mut pass = encoder.begin_compute_pass(&Default::default());
-            self.pending.drain(..).for_each(|dispatch| dispatch.encode(&mut pass));
-        }
-        then(&mut encoder);
-        let index = gpu.queue.submit([encoder.finish()]);
-        self.batch += 1;
-        self.writes = 0;
-        self.in_flight.push_back(index.clone());
-        if self.in_flight.len() > DEPTH {
-            gpu.wait(self.in_flight.pop_front())?;
-        }
-        Ok(index)
-    }
-
-    pub fn flush(&mut self, gpu: &Gpu) -> Result<()> {
-        if self.pending.is_empty() { Ok(()) } else { self.submit(gpu, |_| ()).map(drop) }
-    }
-
-    pub fn synchronize(&mut self, gpu: &Gpu) -> Result<()> {
-        // Submitting even nothing carries out queued writes.
-        let index = self.submit(gpu, |_| ())?;
-        self.in_flight.clear();
-        gpu.wait(Some(index))
+    /// Gives every idle buffer back to the driver.
+    fn release_idle(&self, stream: &mut Stream) -> Result<()> {
+        stream.synchronize()?;
+        let idle = lock(&self.pool).evict();
+        // Cached bind groups may still hold the handles, so dropping them would free nothing.
+        idle.iter().for_each(|(buffer, _)| buffer.destroy());
+        stream.synchronize()
     }
 }

@@ -3,11 +3,11 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
-use burn_wgpu::wgpu::{self, BufferBindingType};
 use tynx_burn::{Result, bail, guard};
+use wgpu::BufferBindingType;
 
-use crate::adapter::ready;
-use crate::gpu::Gpu;
+use crate::driver::Driver;
+use crate::waiting::ready;
 
 /// A kernel's WGSL, and for each storage binding whether it is written. Binding 0 is a uniform
 /// buffer of parameters, and these follow it.
@@ -69,14 +69,14 @@ fn compile(device: &wgpu::Device, (wgsl, writes): &Source) -> Result<Kernel> {
 }
 
 /// Compiles on every core: a driver takes tens of milliseconds over each kernel.
-pub fn compile_all(gpu: &Gpu, sources: &[Source]) -> Result<Vec<Kernel>> {
-    gpu.check()?;
+pub fn compile_all(driver: &Driver, sources: &[Source]) -> Result<Vec<Kernel>> {
+    driver.check()?;
     let next = AtomicUsize::new(0);
     let work = || {
         let claim = || {
             let position = next.fetch_add(1, Ordering::Relaxed);
             let source = sources.get(position)?;
-            Some((position, guard(|| compile(&gpu.device, source))))
+            Some((position, guard(|| compile(&driver.device, source))))
         };
         std::iter::from_fn(claim).collect::<Vec<_>>()
     };

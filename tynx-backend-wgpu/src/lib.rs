@@ -1,22 +1,29 @@
 //! The runtime of tynx's GPU backend: adapters, memory, pipelines and submission.
 //!
-//! The wheel's Python package generates the kernels and plans the programs that run here.
+//! The wheel's Python package generates the kernels and plans the schedules that run here.
 
 mod adapter;
+mod audit;
+mod driver;
 mod exit;
+mod fork;
 mod gpu;
 mod kernel;
 mod pool;
-mod program;
+mod schedule;
+mod stream;
+mod timing;
 mod transfer;
+mod translate;
+mod waiting;
 
-use burn_wgpu::wgpu;
 use pyo3::prelude::*;
 use tynx_burn::python::{host, parse};
 use tynx_burn::{Result, Spec, ensure, guard};
 
-use gpu::{Gpu, lock};
-use program::Fault;
+use driver::Driver;
+use gpu::{Block, Gpu};
+use schedule::{Fault, Launch};
 
 /// Runs `work` without the GIL, and with panics turned into errors.
 fn call<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
@@ -57,15 +64,21 @@ fn infer(
     Ok(outputs.iter().map(|spec| (spec.shape.to_vec(), spec.dtype.name())).collect())
 }
 
+/// A kernel's WGSL in each of some other shading languages.
+#[pyfunction]
+fn translations(py: Python<'_>, wgsl: &str, languages: Vec<String>) -> PyResult<Vec<String>> {
+    Ok(call(py, || translate::translate(wgsl, &languages))?)
+}
+
 /// GPU memory.
 #[pyclass(frozen, module = "tynx_backend_wgpu._native")]
-struct Storage(pool::Block);
+struct Storage(Block);
 
 #[pyclass(frozen, module = "tynx_backend_wgpu._native")]
 struct Kernel(kernel::Kernel);
 
 #[pyclass(frozen, module = "tynx_backend_wgpu._native")]
-struct Program(program::Program);
+struct Schedule(schedule::Schedule);
 
 #[pyclass(frozen, module = "tynx_backend_wgpu._native")]
 struct Device {
@@ -74,22 +87,39 @@ struct Device {
     features: Vec<&'static str>,
     #[pyo3(get)]
     units: Option<u32>,
+    #[pyo3(get)]
+    matrix_side: Option<u32>,
 }
 
-/// A kernel, its slots, its parameters and its grid.
-type StepTuple<'py> = (Bound<'py, Kernel>, Vec<Option<usize>>, Vec<u32>, [u32; 3]);
+/// A kernel, its slots, its parameters, its grid and its estimated seconds.
+type LaunchTuple<'py> = (Bound<'py, Kernel>, Vec<Option<usize>>, Vec<u32>, [u32; 3], f32);
 
 #[pymethods]
 impl Device {
+    /// Opens an adapter `without` some features. An `audited` one checks that its work finishes.
     #[new]
-    fn new(py: Python<'_>, index: usize, memory_limit: u64) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        index: usize,
+        memory_limit: u64,
+        without: Vec<String>,
+        lowest_limits: bool,
+        audited: bool,
+    ) -> PyResult<Self> {
         let device = call(py, || {
-            let setup = adapter::open(index)?;
-            let (features, units) =
-                (adapter::features(&setup.adapter), adapter::units(&setup.adapter));
-            Ok(Self { features, units, gpu: Gpu::new(setup, memory_limit)? })
+            let found = adapter::numbered(index)?;
+            let mut features = adapter::features(found);
+            features.retain(|name| !without.iter().any(|unwanted| unwanted == name));
+            let (device, queue) = adapter::open(found, &features, lowest_limits)?;
+            let gpu = Gpu::new(Driver::new(device, queue), memory_limit, audited)?;
+            Ok(Self {
+                gpu,
+                features,
+                units: adapter::units(found),
+                matrix_side: adapter::matrix_side(found),
+            })
         })?;
-        exit::bypass_drivers_after_fork();
+        fork::bypass_drivers_after_fork();
         exit::drain_at_exit(py, device.gpu);
         Ok(device)
     }
@@ -97,16 +127,24 @@ impl Device {
     /// The most bytes in a buffer, storage bindings in a kernel, and bytes shared by a workgroup.
     #[getter]
     fn limits(&self) -> (u64, u32, u32) {
-        let limits = &self.gpu.limits;
+        let limits = &self.gpu.driver.limits;
         let bindings = limits.max_storage_buffers_per_shader_stage;
-        (self.gpu.max_buffer_bytes(), bindings, limits.max_compute_workgroup_storage_size)
+        (self.gpu.driver.max_buffer_bytes(), bindings, limits.max_compute_workgroup_storage_size)
     }
 
     /// The bytes in use, and those taken from the driver.
     fn memory(&self) -> PyResult<(u64, u64)> {
-        self.gpu.check()?;
-        let pool = lock(&self.gpu.pool);
-        Ok((pool.in_use, pool.reserved))
+        Ok(self.gpu.memory()?)
+    }
+
+    /// How many submissions there have been.
+    fn submissions(&self, py: Python<'_>) -> PyResult<u64> {
+        Ok(call(py, || Ok(self.gpu.work()?.stream.batch() - 1))?)
+    }
+
+    /// Loses the work that has not been submitted, as Metal can. Only tests do this.
+    fn abandon(&self, py: Python<'_>) -> PyResult<()> {
+        Ok(call(py, || self.gpu.work().map(|mut work| work.stream.abandon()))?)
     }
 
     fn upload(&self, array: &Bound<'_, PyAny>) -> PyResult<Storage> {
@@ -118,7 +156,7 @@ impl Device {
                 "expected elements of whole words, got {}",
                 spec.dtype
             );
-            call(py, || gpu.stream()?.upload(gpu, bytes)).map(Storage)
+            call(py, || gpu.upload(bytes)).map(Storage)
         })
     }
 
@@ -133,47 +171,53 @@ impl Device {
         let spec = parse::spec(spec)?;
         let start = u64::from(offset) * spec.dtype.size() as u64;
         host::create(py, &spec, |bytes| {
-            let inside = bytes.is_empty() || start + bytes.len() as u64 <= block.size;
-            ensure!(std::ptr::eq(block.gpu, gpu), Type, "expected a buffer of this device");
+            let inside =
+                block.holds(gpu, if bytes.is_empty() { 0 } else { start + bytes.len() as u64 });
             ensure!(
                 spec.dtype.size() >= 4 && inside,
                 Value,
-                "the buffer holds no {spec} at {offset}"
+                "expected a buffer of this device that holds {spec} at {offset}"
             );
-            call(py, || gpu.stream()?.download(gpu, &block.buffer, start, bytes))
+            call(py, || gpu.work()?.download(block.buffer(), start, bytes))
         })
     }
 
     fn compile(&self, py: Python<'_>, sources: Vec<kernel::Source>) -> PyResult<Vec<Kernel>> {
-        Ok(call(py, || kernel::compile_all(self.gpu, &sources))?.into_iter().map(Kernel).collect())
+        Ok(call(py, || kernel::compile_all(self.gpu.driver, &sources))?
+            .into_iter()
+            .map(Kernel)
+            .collect())
     }
 
-    fn program(
+    fn schedule(
         &self,
         py: Python<'_>,
         sizes: Vec<u64>,
         inputs: usize,
         outputs: Vec<usize>,
-        steps: Vec<StepTuple<'_>>,
-    ) -> PyResult<Program> {
-        let step = |(kernel, slots, parameters, grid): StepTuple<'_>| program::Step {
+        launches: Vec<LaunchTuple<'_>>,
+    ) -> PyResult<Schedule> {
+        let launch = |(kernel, slots, parameters, grid, seconds): LaunchTuple<'_>| Launch {
             kernel: kernel.get().0.clone(),
             slots,
             parameters,
             grid,
+            seconds,
         };
-        let steps = steps.into_iter().map(step).collect();
-        Ok(Program(call(py, || program::Program::new(self.gpu, sizes, inputs, outputs, steps))?))
+        let launches = launches.into_iter().map(launch).collect();
+        Ok(Schedule(call(py, || {
+            schedule::Schedule::new(self.gpu, sizes, inputs, outputs, launches)
+        })?))
     }
 
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
-        Ok(call(py, || self.gpu.stream()?.synchronize(self.gpu))?)
+        Ok(call(py, || self.gpu.work()?.synchronize())?)
     }
 }
 
 #[pymethods]
-impl Program {
-    /// Queues the program, and with `flush` submits it at once. Returns the outputs and any fault.
+impl Schedule {
+    /// Queues the schedule, and with `flush` submits it at once. Returns the outputs and any fault.
     fn run(
         &self,
         py: Python<'_>,
@@ -199,8 +243,9 @@ impl Program {
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Device>()?;
     module.add_class::<Kernel>()?;
-    module.add_class::<Program>()?;
+    module.add_class::<Schedule>()?;
     module.add_class::<Storage>()?;
     module.add_function(wrap_pyfunction!(adapters, module)?)?;
+    module.add_function(wrap_pyfunction!(translations, module)?)?;
     module.add_function(wrap_pyfunction!(infer, module)?)
 }

@@ -1,137 +1,169 @@
-//! GPU memory: one buffer per array, recycled by size class.
+//! The accounts of GPU memory: one buffer per array, recycled by size class.
 //!
 //! Whole buffers, not slices of pages, because wgpu tracks usage per buffer: two slices of one page
 //! could not be bound as a kernel's read-only input and its output.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
-
-use burn_wgpu::wgpu::{self, BufferUsages};
-use tynx_burn::{Result, bail, ensure};
-
-use crate::gpu::{Gpu, Stream, create_buffer, lock};
 
 /// Idle bytes that are kept even if that is more than was ever in use at once.
 const SLACK: u64 = 256 << 20;
 
-#[derive(Default)]
-pub struct Pool {
-    /// Idle buffers by size and id, each with the last batch that used it.
-    idle: BTreeMap<(u64, u64), (wgpu::Buffer, u64)>,
-    next_id: u64,
-    limit: u64,
-    peak: u64,
-    pub in_use: u64,
-    pub reserved: u64,
-}
-
-/// A buffer, which returns to the pool when dropped.
-pub struct Block {
-    pub buffer: wgpu::Buffer,
-    pub gpu: &'static Gpu,
-    /// Never reused, so it can key a cache of bind groups.
-    pub id: u64,
-    pub size: u64,
-    pub last_batch: AtomicU64,
-}
-
-impl Drop for Block {
-    fn drop(&mut self) {
-        // A thread that does not exist in a forked child may have held the lock.
-        if !self.gpu.is_forked() {
-            let mut pool = lock(&self.gpu.pool);
-            pool.in_use -= self.size;
-            let entry = (self.buffer.clone(), self.last_batch.load(Ordering::Relaxed));
-            pool.idle.insert((self.size, self.id), entry);
-        }
-    }
-}
-
-impl Pool {
-    pub fn new(limit: u64) -> Self {
-        Self { limit, ..Self::default() }
-    }
-
-    fn reuse(&mut self, size: u64, preferred: &[u64]) -> Option<(u64, wgpu::Buffer, u64)> {
-        let wanted = preferred.iter().map(|&id| (size, id)).find(|key| self.idle.contains_key(key));
-        let key = wanted.or_else(|| Some(*self.idle.range((size, 0)..(size + 1, 0)).next()?.0))?;
-        self.idle.remove(&key).map(|(buffer, batch)| (key.1, buffer, batch))
-    }
-}
-
 /// Rounds up to one of eight sizes per doubling.
-fn size_class(bytes: u64) -> u64 {
+pub fn size_class(bytes: u64) -> u64 {
     bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 16).max(256))
 }
 
-impl Gpu {
-    /// Takes a block of at least `bytes`, one of the `preferred` ids if that is idle.
-    pub fn allocate(
-        &'static self,
-        stream: &mut Stream,
-        bytes: u64,
-        preferred: &[u64],
-    ) -> Result<Block> {
-        let most = self.max_buffer_bytes();
-        ensure!(
-            bytes <= most,
-            Memory,
-            "{bytes} bytes exceed this adapter's limit of {most} per buffer"
-        );
-        let size = size_class(bytes).min(most);
-        let reused = lock(&self.pool).reuse(size, preferred);
-        let (id, buffer, batch) = match reused {
-            Some(found) => found,
-            None => {
-                let buffer = self.grow(stream, size)?;
-                let mut pool = lock(&self.pool);
-                pool.reserved += size;
-                pool.next_id += 1;
-                (pool.next_id, buffer, 0)
-            }
-        };
-        let mut pool = lock(&self.pool);
-        pool.in_use += size;
-        pool.peak = pool.peak.max(pool.in_use);
-        Ok(Block { buffer, gpu: self, id, size, last_batch: AtomicU64::new(batch) })
+/// The right to a buffer. Only the pool makes one, and takes it back once.
+pub struct Lease {
+    size: u64,
+    id: u64,
+}
+
+impl Lease {
+    pub fn size(&self) -> u64 {
+        self.size
     }
 
-    fn grow(&self, stream: &mut Stream, size: u64) -> Result<wgpu::Buffer> {
-        let create = || {
-            let (reserved, limit) = {
-                let pool = lock(&self.pool);
-                (pool.reserved, pool.limit)
-            };
-            let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-            (reserved + size <= limit).then(|| create_buffer(&self.device, size, usage).ok())?
-        };
-        let hoarding = {
-            let pool = lock(&self.pool);
-            pool.reserved - pool.in_use > 2 * pool.peak + SLACK
-        };
-        if !hoarding && let Some(buffer) = create() {
-            return Ok(buffer);
-        }
-        self.release_idle(stream)?;
-        match create() {
-            Some(buffer) => Ok(buffer),
-            None => {
-                let in_use = lock(&self.pool).in_use;
-                bail!(Memory, "out of GPU memory: {size} bytes were needed, with {in_use} in use")
-            }
+    /// Never given to another buffer, so it can key a cache of bind groups.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+}
+
+pub struct Pool<Buffer> {
+    /// By size and id.
+    idle: BTreeMap<(u64, u64), Buffer>,
+    last_id: u64,
+    limit: u64,
+    peak: u64,
+    in_use: u64,
+    reserved: u64,
+}
+
+impl<Buffer> Pool<Buffer> {
+    pub fn new(limit: u64) -> Self {
+        Self { idle: BTreeMap::new(), last_id: 0, limit, peak: 0, in_use: 0, reserved: 0 }
+    }
+
+    pub fn in_use(&self) -> u64 {
+        self.in_use
+    }
+
+    /// The bytes taken from the driver, idle ones too.
+    pub fn reserved(&self) -> u64 {
+        self.reserved
+    }
+
+    pub fn has_room(&self, size: u64) -> bool {
+        self.reserved + size <= self.limit
+    }
+
+    /// Whether far more lies idle than was ever needed at once, as when sizes keep changing.
+    pub fn is_hoarding(&self) -> bool {
+        self.reserved - self.in_use > 2 * self.peak + SLACK
+    }
+
+    fn lease(&mut self, size: u64, id: u64) -> Lease {
+        self.in_use += size;
+        self.peak = self.peak.max(self.in_use);
+        Lease { size, id }
+    }
+
+    /// An idle buffer of just this size, with one of the `preferred` ids if there is one.
+    pub fn reuse(&mut self, size: u64, preferred: &[u64]) -> Option<(Lease, Buffer)> {
+        let wanted = preferred.iter().map(|&id| (size, id)).find(|key| self.idle.contains_key(key));
+        let key = wanted.or_else(|| Some(*self.idle.range((size, 0)..(size + 1, 0)).next()?.0))?;
+        let buffer = self.idle.remove(&key)?;
+        Some((self.lease(size, key.1), buffer))
+    }
+
+    /// Accounts for a buffer that is new from the driver.
+    pub fn admit(&mut self, size: u64) -> Lease {
+        self.reserved += size;
+        self.last_id += 1;
+        self.lease(size, self.last_id)
+    }
+
+    pub fn give_back(&mut self, lease: Lease, buffer: Buffer) {
+        self.in_use -= lease.size;
+        self.idle.insert((lease.size, lease.id), buffer);
+    }
+
+    /// Forgets the idle buffers, for the caller to destroy.
+    pub fn evict(&mut self) -> Vec<Buffer> {
+        self.reserved = self.in_use;
+        std::mem::take(&mut self.idle).into_values().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_class_holds_its_bytes_and_wastes_at_most_an_eighth() {
+        for bytes in
+            (0..5000).chain((12..40).flat_map(|bit| [(1 << bit) - 1, 1 << bit, (1 << bit) + 1]))
+        {
+            let size = size_class(bytes);
+            assert!(size >= bytes.max(1) && size.is_multiple_of(256), "{bytes}");
+            assert!(size - bytes <= (bytes / 8).max(256), "{bytes}");
+            assert_eq!(size_class(size), size);
         }
     }
 
-    /// Gives every idle buffer back to the driver.
-    fn release_idle(&self, stream: &mut Stream) -> Result<()> {
-        stream.synchronize(self)?;
-        let mut pool = lock(&self.pool);
-        for ((size, _), (buffer, _)) in std::mem::take(&mut pool.idle) {
-            // Cached bind groups may still hold the handle, so dropping it would free nothing.
-            buffer.destroy();
-            pool.reserved -= size;
+    #[test]
+    fn a_preferred_buffer_comes_first_and_another_size_never() {
+        let mut pool = Pool::new(u64::MAX);
+        let leases = [256, 256, 512].map(|size| pool.admit(size));
+        let ids = leases.each_ref().map(Lease::id);
+        leases.into_iter().zip("abc".chars()).for_each(|(lease, name)| pool.give_back(lease, name));
+        let mut take = |preferred| pool.reuse(256, preferred).map(|(_, name)| name);
+        assert_eq!([take(&ids[1..]), take(&ids[1..]), take(&ids)], [Some('b'), Some('a'), None]);
+    }
+
+    #[test]
+    fn idle_buffers_count_against_the_limit_until_they_are_evicted() {
+        let mut pool = Pool::new(1024);
+        let (_held, freed) = (pool.admit(256), pool.admit(512));
+        pool.give_back(freed, "freed");
+        assert!(pool.has_room(256) && !pool.has_room(512));
+        assert_eq!(pool.evict(), ["freed"]);
+        assert!(pool.has_room(768) && !pool.has_room(1024));
+    }
+
+    #[test]
+    fn sizes_that_never_recur_end_in_hoarding() {
+        let mut pool = Pool::new(u64::MAX);
+        let hoards = [0, 1, 2, 3].map(|extra| {
+            let lease = pool.admit(SLACK + 256 * extra);
+            pool.give_back(lease, ());
+            pool.is_hoarding()
+        });
+        assert_eq!(hoards, [false, false, false, true]);
+    }
+
+    #[test]
+    fn no_buffer_is_lent_twice_and_the_accounts_add_up() {
+        let (mut pool, mut held) = (Pool::new(u64::MAX), Vec::<(Lease, usize)>::new());
+        let (mut seed, mut sizes) = (1_u64, BTreeMap::new());
+        for turn in 0..5000 {
+            seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+            let (choice, size) = (seed >> 58, 256 << (seed >> 40 & 3));
+            if choice == 0 {
+                pool.evict().iter().for_each(|buffer| assert!(sizes.remove(buffer).is_some()));
+            } else if choice < 32 && !held.is_empty() {
+                let (lease, buffer) = held.swap_remove((seed >> 20) as usize % held.len());
+                pool.give_back(lease, buffer);
+            } else {
+                let (lease, buffer) =
+                    pool.reuse(size, &[]).unwrap_or_else(|| (pool.admit(size), turn));
+                assert_eq!(*sizes.entry(buffer).or_insert(size), lease.size());
+                assert!(held.iter().all(|other| other.0.id() != lease.id() && other.1 != buffer));
+                held.push((lease, buffer));
+            }
+            assert_eq!(pool.in_use(), held.iter().map(|(lease, _)| lease.size()).sum::<u64>());
+            assert_eq!(pool.reserved(), sizes.values().sum::<u64>());
         }
-        drop(pool);
-        stream.synchronize(self)
     }
 }

@@ -1,13 +1,13 @@
 //! Copies between the host and the GPU, through staging buffers that are reused.
 
-use std::sync::atomic::Ordering;
 use std::thread;
 
-use burn_wgpu::wgpu::{self, BufferUsages, MapMode};
 use tynx_burn::{Error, ErrorKind, Result};
+use wgpu::{BufferUsages, MapMode};
 
-use crate::gpu::{Gpu, Stream, create_buffer};
-use crate::pool::Block;
+use crate::driver::Driver;
+use crate::stream::Stream;
+use crate::waiting::lock;
 
 /// The size of a staging buffer.
 const PIECE: usize = 2 << 20;
@@ -15,8 +15,6 @@ const PIECE: usize = 2 << 20;
 const LANES: usize = 4;
 /// The least that is worth a thread.
 const LEAST_PIECE: usize = 512 << 10;
-/// Below this, a write rides on the next submission.
-const SMALL: usize = 64 << 10;
 
 /// Staging buffers that are used together, and the submission that last used them.
 #[derive(Clone, Default)]
@@ -34,11 +32,16 @@ pub struct Staging {
 
 impl Bank {
     /// Enough buffers for `bytes`, and how many bytes go in each.
-    fn prepare(&mut self, gpu: &Gpu, bytes: usize, usage: BufferUsages) -> Result<(Self, usize)> {
+    fn prepare(
+        &mut self,
+        driver: &Driver,
+        bytes: usize,
+        usage: BufferUsages,
+    ) -> Result<(Self, usize)> {
         let piece = bytes.div_ceil(LANES).max(LEAST_PIECE).next_multiple_of(256);
         let count = bytes.div_ceil(piece);
         while self.buffers.len() < count {
-            self.buffers.push(create_buffer(&gpu.device, PIECE as u64, usage)?);
+            self.buffers.push(driver.create_buffer(PIECE as u64, usage)?);
         }
         let buffers = self.buffers[..count].to_vec();
         Ok((Self { buffers, submission: self.submission.clone() }, piece))
@@ -47,14 +50,14 @@ impl Bank {
     /// Maps each buffer, passes it to `copy` with its piece, and unmaps it.
     fn exchange<P: Send>(
         &self,
-        gpu: &Gpu,
+        driver: &Driver,
         mode: MapMode,
         pieces: impl Iterator<Item = P>,
         copy: impl Fn(&wgpu::Buffer, P) -> std::result::Result<(), wgpu::MapRangeError> + Sync,
     ) -> Result<()> {
-        gpu.map(&self.buffers, mode, self.submission.clone())?;
+        driver.map(&self.buffers, mode, self.submission.clone())?;
         let jobs = std::sync::Mutex::new(self.buffers.iter().zip(pieces).collect::<Vec<_>>());
-        let next = || crate::gpu::lock(&jobs).pop();
+        let next = || lock(&jobs).pop();
         let work = || std::iter::from_fn(next).try_for_each(|(buffer, piece)| copy(buffer, piece));
         let copied = thread::scope(|scope| {
             let spawn = |_| thread::Builder::new().spawn_scoped(scope, work).ok();
@@ -74,44 +77,42 @@ fn spans(bytes: usize, piece: usize) -> impl Iterator<Item = (u64, u64)> {
     (0..bytes).step_by(piece).map(move |start| (start as u64, piece.min(bytes - start) as u64))
 }
 
-impl Stream {
-    /// Makes a block of `bytes`, whose length is a multiple of four.
-    pub fn upload(&mut self, gpu: &'static Gpu, bytes: &[u8]) -> Result<Block> {
-        let block = gpu.allocate(self, bytes.len() as u64, &[])?;
-        if bytes.len() <= SMALL {
-            // The queue's writes come before the dispatches that have not been submitted.
-            if block.last_batch.load(Ordering::Relaxed) == self.batch {
-                self.flush(gpu)?;
-            }
-            self.write(gpu, &block.buffer, bytes)?;
-            return Ok(block);
-        }
+impl Staging {
+    /// Queues a copy of `bytes`, whose length is a multiple of four, to the start of `target`.
+    pub fn upload(
+        &mut self,
+        stream: &mut Stream,
+        target: &wgpu::Buffer,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let driver = stream.driver;
         let usage = BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC;
         for (round, chunk) in bytes.chunks(LANES * PIECE).enumerate() {
-            self.staging.uploads.swap(0, 1);
-            let (bank, piece) = self.staging.uploads[0].prepare(gpu, chunk.len(), usage)?;
-            bank.exchange(gpu, MapMode::Write, chunk.chunks(piece), |buffer, piece| {
+            self.uploads.swap(0, 1);
+            let (bank, piece) = self.uploads[0].prepare(driver, chunk.len(), usage)?;
+            bank.exchange(driver, MapMode::Write, chunk.chunks(piece), |buffer, piece| {
                 buffer.get_mapped_range_mut(..piece.len() as u64)?.copy_from_slice(piece);
                 Ok(())
             })?;
             let offset = (round * LANES * PIECE) as u64;
-            self.staging.uploads[0].submission = Some(self.submit(gpu, |encoder| {
+            self.uploads[0].submission = Some(stream.submit(|encoder| {
                 for (buffer, (start, size)) in bank.buffers.iter().zip(spans(chunk.len(), piece)) {
-                    encoder.copy_buffer_to_buffer(buffer, 0, &block.buffer, offset + start, size);
+                    encoder.copy_buffer_to_buffer(buffer, 0, target, offset + start, size);
                 }
             })?);
         }
-        Ok(block)
+        Ok(())
     }
 
     /// Fills `bytes` from `source`, starting at `offset`, once all earlier work has finished.
     pub fn download(
         &mut self,
-        gpu: &Gpu,
+        stream: &mut Stream,
         source: &wgpu::Buffer,
         offset: u64,
         bytes: &mut [u8],
     ) -> Result<()> {
+        let driver = stream.driver;
         let (total, usage) = (bytes.len(), BufferUsages::MAP_READ | BufferUsages::COPY_DST);
         let mut request = |round: usize| {
             let done = round * LANES * PIECE;
@@ -119,8 +120,8 @@ impl Stream {
                 return Result::Ok(None);
             }
             let size = (total - done).min(LANES * PIECE);
-            let (mut bank, piece) = self.staging.downloads[round % 2].prepare(gpu, size, usage)?;
-            bank.submission = Some(self.submit(gpu, |encoder| {
+            let (mut bank, piece) = self.downloads[round % 2].prepare(driver, size, usage)?;
+            bank.submission = Some(stream.submit(|encoder| {
                 for (buffer, (start, size)) in bank.buffers.iter().zip(spans(size, piece)) {
                     encoder.copy_buffer_to_buffer(
                         source,
@@ -136,12 +137,12 @@ impl Stream {
         let mut next = request(0)?;
         for (round, chunk) in bytes.chunks_mut(LANES * PIECE).enumerate() {
             if let Some((bank, piece)) = std::mem::replace(&mut next, request(round + 1)?) {
-                bank.exchange(gpu, MapMode::Read, chunk.chunks_mut(piece), |buffer, piece| {
+                bank.exchange(driver, MapMode::Read, chunk.chunks_mut(piece), |buffer, piece| {
                     piece.copy_from_slice(&buffer.get_mapped_range(..piece.len() as u64)?);
                     Ok(())
                 })?;
             }
         }
-        Ok(())
+        if total == 0 { Ok(()) } else { stream.verify() }
     }
 }

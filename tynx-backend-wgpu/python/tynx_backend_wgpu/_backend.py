@@ -1,101 +1,39 @@
-"""The backend contract, on one adapter."""
+"""The whole backend contract, and opening an adapter for it."""
 
 from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping
 
-from numpy.typing import NDArray
+import numpy as np
 
-from tynx.backend import Graph, Node, Settings, Spec
+from tynx.backend import Graph
 
 from . import _native
-from . import _values as values
-from ._dtypes import FORMS, words_of
+from ._adapter import Adapter
+from ._eager import EagerBackend
 from ._executable import Executable, Family
-from ._kernels.reduce import MAX_ROW
-from ._lowering import LOWERINGS
-from ._lowering.layers import ROW_KERNELS
-from ._plan import Buffer, Layout, Plan, lower
-from ._planner import Adapter, Planner
-from ._program import Kernels
+from ._schedule import Kernels
 
-_MAX_EAGER_PLANS = 4096
+_MAX_FAMILIES = 4096
 _MAX_BINDINGS = 24
+_UNIT_RATE = 1e11
+"""Operations a second of one multiprocessor. A slow one does twice as many."""
 
 
-class WgpuBackend:
-    contract_version = 1
-
+class WgpuBackend(EagerBackend):
     def __init__(self, device: _native.Device, adapter: Adapter, kernels: Kernels) -> None:
-        self.device, self.adapter, self.kernels = device, adapter, kernels
-        self._eager_plan = functools.lru_cache(_MAX_EAGER_PLANS)(self._plan_primitive)
-        self._family = functools.lru_cache(_MAX_EAGER_PLANS)(lambda structure: Family())
-        self._copy_plan = functools.lru_cache(_MAX_EAGER_PLANS)(self._plan_copy)
-
-    @property
-    def dtypes(self) -> frozenset[str]:
-        return frozenset(FORMS) - ({"float64"} - self.adapter.features)
+        super().__init__(device, adapter, kernels)
+        self._family = functools.lru_cache(_MAX_FAMILIES)(lambda structure: Family())
 
     @property
     def precisions(self) -> tuple[str, ...]:
         return ("float32", "float16") if "matrix units" in self.adapter.features else ("float32",)
 
-    def from_numpy(self, array: NDArray[Any]) -> Buffer:
-        dtype = array.dtype.name
-        if dtype not in self.dtypes:
-            raise TypeError(f"from_numpy: this adapter has no {dtype}")
-        storage = self.device.upload(array.astype(FORMS[dtype].held_as, copy=False))
-        layout = Layout(array.shape, dtype, 0, values.dense_strides(array.shape))
-        return Buffer(storage, layout, words_of(array.item(), dtype) if array.size == 1 else ())
-
-    def to_numpy(self, buffer: Buffer) -> NDArray[Any]:
-        shape, dtype, _, strides = buffer.layout
-        if strides != values.dense_strides(shape):
-            buffer = self.copy(buffer)
-        spec = (shape, FORMS[dtype].held_as)
-        array = self.device.download(buffer.storage, buffer.layout.offset, spec)
-        return array.astype(dtype, copy=False)
-
-    def _plan_copy(self, layout: Layout) -> Plan:
-        planner, load = Planner(self.adapter), layout.load()
-        planner.primitive = "copy"
-        target = planner.fresh(layout.shape, layout.dtype)
-        planner.store((target, load))
-        return Plan(self.kernels, planner, [load], [target])
-
-    def copy(self, buffer: Buffer) -> Buffer:
-        """A row-major copy, in storage of its own."""
-        return self._copy_plan(buffer.layout).run([buffer.storage])[0]
-
-    def accepts(self, primitive: str, inputs: Sequence[Spec], settings: Settings) -> bool:
-        if primitive in ROW_KERNELS:
-            shape, dtype = inputs[0]
-            return dtype != "float64" and 1 < shape[settings.get("axis", -1)] <= MAX_ROW
-        return primitive in LOWERINGS
-
-    def _plan_primitive(self, primitive: str, settings: Any, _value: str, *layouts: Layout) -> Plan:
-        planner, loads = Planner(self.adapter), [layout.load() for layout in layouts]
-        results = lower(planner, Node(primitive, (), (), dict(settings), ""), loads)
-        return Plan(self.kernels, planner, loads, results)
-
-    def run(self, primitive: str, inputs: Sequence[Buffer], settings: Settings) -> Any:
-        # 0.0 and -0.0 are equal as keys, but their reprs are not.
-        value = repr(settings["value"]) if "value" in settings else ""
-        plan = self._eager_plan(
-            primitive, tuple(settings.items()), value, *[x.layout for x in inputs]
-        )
-        results = plan.run([x.storage for x in inputs])
-        return results[0] if len(results) == 1 else results
-
     def compile(self, graph: Graph) -> Executable:
         structure = hash(tuple([(node.primitive, node.inputs) for node in graph.nodes]))
         return Executable(self, graph, self._family(structure))
-
-    def synchronize(self) -> None:
-        self.device.synchronize()
 
     def describe(self) -> Mapping[str, str]:
         facts = {
@@ -111,14 +49,46 @@ class WgpuBackend:
         }
 
 
-def open_adapter(index: int) -> WgpuBackend:
+def matrix_units_work(backend: WgpuBackend) -> bool:
+    """Whether the driver compiles the kernel for matrix units, and it gives an exact product."""
+    a, b = (np.arange(64 * 64).reshape(64, 64) % modulus - 2 for modulus in (5, 7))
+    try:
+        product = backend.run(
+            "matmul", [backend.from_numpy(x.astype(np.float16)) for x in (a, b)], {}
+        )
+    except RuntimeError:
+        return False
+    return np.array_equal(backend.to_numpy(product), a @ b)
+
+
+def open_adapter(
+    index: int, without: Collection[str] = (), lowest_limits: bool = False, audited: bool = False
+) -> WgpuBackend:
+    """The options make an adapter stand in for a lesser one, or for Metal, which is audited."""
     mebibytes = os.environ.get("TYNX_WGPU_MEMORY_LIMIT") or str(2**40)
     if not mebibytes.isdecimal():
         raise ValueError(f"TYNX_WGPU_MEMORY_LIMIT: expected a number of MiB, got {mebibytes!r}")
-    device = _native.Device(index, min(int(mebibytes), 2**40) << 20)
+    _, kind, api, _ = _native.adapters()[index]
+    limit, audited = min(int(mebibytes), 2**40) << 20, audited or api == "Metal"
+    device = _native.Device(index, limit, list(without), lowest_limits, audited)
     largest, bindings, shared = device.limits
-    kind, features = _native.adapters()[index][1], frozenset(device.features)
-    # Where the driver does not say, guess high: splitting work too finely costs less than idling.
-    units = device.units or {"discrete": 64, "software": 2}.get(kind, 16)
-    adapter = Adapter(kind, features, largest, min(bindings, _MAX_BINDINGS), shared, units)
-    return WgpuBackend(device, adapter, Kernels(device))
+    adapter = Adapter(
+        kind,
+        api,
+        frozenset(device.features),
+        largest,
+        min(bindings, _MAX_BINDINGS),
+        shared,
+        # If the driver does not say, guess high: work split too finely costs less than idling.
+        units=device.units or {"discrete": 64, "software": 2}.get(kind, 16),
+        matrix_side=device.matrix_side or 0,
+        # And here guess low: a launch that is too long costs the device.
+        rate=_UNIT_RATE * (device.units or (8 if kind == "discrete" else 1)),
+    )
+    backend = WgpuBackend(device, adapter, Kernels(device))
+    # Cooperative matrices are experimental in wgpu, and only Vulkan's 16×16 have met real hardware.
+    untried = "matrix units" in adapter.features and (api, adapter.matrix_side) != ("Vulkan", 16)
+    if untried and not matrix_units_work(backend):
+        adapter = adapter._replace(features=adapter.features - {"matrix units"})
+        return WgpuBackend(device, adapter, backend.kernels)
+    return backend

@@ -1,7 +1,7 @@
 """How each dtype is held on the GPU.
 
-WGSL can address nothing narrower than a word, so the small dtypes take one each and are rounded or
-wrapped after every operation. 64-bit integers are pairs of words on every adapter.
+Kernels compute in words, so the small dtypes are rounded or wrapped after every operation. In
+memory they take a word each too, unless they are packed. 64-bit integers are pairs of words.
 """
 
 from __future__ import annotations
@@ -42,6 +42,46 @@ FORMS = {
     "float32": Form("f32", "float32", "f", 32),
     "float64": Form("f64", "float64", "f", 64),
 }
+
+
+class Packing(NamedTuple):
+    """Elements that are narrower in memory than in a kernel. It is named by the dtype in memory."""
+
+    itemsize: int
+    element: str
+    one: str
+    """Reads element {address} of {memory}, an array of `element`."""
+    vector: str
+    four: str
+    """Unpacks {0}, a `vector`."""
+
+
+# Threads cannot write parts of a word apart, so only arrays from the host are packed as bytes.
+PACKINGS = {
+    "float16": Packing(2, "f16", "f32({memory}[{address}])", "vec4<f16>", "vec4<f32>({0})"),
+    "uint8": Packing(
+        1,
+        "u32",
+        "(({memory}[{address} / 4u] >> ({address} % 4u * 8u)) & 255u)",
+        "u32",
+        "((vec4({0}) >> vec4(0u, 8u, 16u, 24u)) & vec4(255u))",
+    ),
+    "int8": Packing(
+        1,
+        "i32",
+        "(({memory}[{address} / 4u] << (24u - {address} % 4u * 8u)) >> 24u)",
+        "i32",
+        "((vec4({0}) << vec4(24u, 16u, 8u, 0u)) >> vec4(24u))",
+    ),
+}
+
+
+def packing_of(dtype: str, name: str) -> Packing:
+    """The packing of that name, or with none how a dtype is held by itself."""
+    wgsl, itemsize = FORMS[dtype].wgsl, FORMS[dtype].itemsize
+    return PACKINGS.get(name) or Packing(
+        itemsize, wgsl, "{memory}[{address}]", f"vec4<{wgsl}>", "{0}"
+    )
 
 
 def words_of(number: Any, dtype: str) -> tuple[int, ...]:

@@ -5,18 +5,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from tynx.backend import Graph
+from tynx.backend import Graph, Interpreter, Node, check_wiring
 
 from . import _native
 from . import _values as values
+from ._eager import EagerBackend
 from ._plan import Buffer, Layout, Plan, lower_graph
 from ._planner import Planner
 from ._values import Term, Value
-
-if TYPE_CHECKING:
-    from ._backend import WgpuBackend
 
 _MAX_PLANS = 8
 
@@ -45,21 +42,6 @@ def _is_whole(layout: Layout) -> bool:
     return layout.offset == 0 and (values.is_row_major(in_memory_order) or 0 in layout.shape)
 
 
-def _check_wiring(graph: Graph) -> None:
-    """Each value must be defined once, and before its use. Lowering checks the nodes themselves."""
-    defined: set[int] = set()
-    first, last = ((), (*graph.inputs, *graph.constants)), (graph.outputs, ())
-    for read, written in (first, *((node.inputs, node.outputs) for node in graph.nodes), last):
-        if not defined.issuperset(read):
-            raise ValueError(f"values {set(read) - defined} are used before they are defined")
-        for index in written:
-            if not isinstance(index, int) or not 0 <= index < len(graph.values):
-                raise ValueError(f"value {index} is not among the graph's {len(graph.values)}")
-            if index in defined:
-                raise ValueError(f"value {index} is defined twice")
-            defined.add(index)
-
-
 class Executable:
     """A graph, planned for the way in which its inputs are laid out.
 
@@ -67,8 +49,8 @@ class Executable:
     changes nothing.
     """
 
-    def __init__(self, backend: WgpuBackend, graph: Graph, family: Family) -> None:
-        _check_wiring(graph)
+    def __init__(self, backend: EagerBackend, graph: Graph, family: Family) -> None:
+        check_wiring(graph)
         self._backend, self._graph, self._family = backend, graph, family
         self._constants = {i: buffer for i, buffer in graph.constants.items() if not buffer.words}
         self._storages = [buffer.storage for buffer in self._constants.values()]
@@ -128,24 +110,12 @@ class Executable:
     def _node_by_node(self, inputs: Sequence[Buffer]) -> list[Buffer]:
         """Eager kernels take their sizes as parameters, so new sizes compile nothing."""
         self._check([x.layout for x in inputs])
-        graph, run = self._graph, self._backend.run
-        live = {**graph.constants, **dict(zip(graph.inputs, inputs, strict=True))}
-        last_use = {index: node for node in graph.nodes for index in node.inputs}
-        kept = set(graph.outputs)
-        for node in graph.nodes:
-            try:
-                result = run(node.primitive, [live[i] for i in node.inputs], node.settings)
-            except (IndexError, ArithmeticError, MemoryError) as error:
-                where = f"{node.primitive} at {node.label}" if node.label else node.primitive
-                raise type(error)(str(error).replace(node.primitive, where, 1)) from None
-            results = result if isinstance(result, list) else [result]
+
+        def check(node: Node, results: Sequence[Buffer]) -> None:
             for index, buffer in zip(node.outputs, results, strict=True):
                 self._check_declared(index, buffer.layout)
-                live[index] = buffer
-            for index in node.inputs:
-                if last_use[index] is node and index not in kept:
-                    live.pop(index, None)
-        return [live[index] for index in graph.outputs]
+
+        return Interpreter(self._graph, self._backend).watch(inputs, check)
 
     def run(self, inputs: Sequence[Buffer], donated: Sequence[int], /) -> Sequence[Buffer]:
         self._runs += 1

@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 from typing import cast
 
 from . import _values as values
-from ._dtypes import FORMS
 from ._planner import MAX_COST, Step, Stores
 from ._values import Load, Slot, Value
 
@@ -32,7 +31,8 @@ def split_stable(steps: Sequence[Step], stable: Collection[Slot]) -> tuple[list[
     known, ahead, rest = set(stable), [], []
     for step in steps:
         reads, writes = step.reads(), step.writes()
-        if reads and reads <= known and all(writers[slot] == 1 for slot in writes):
+        steady = reads and reads <= known and not step.transient
+        if steady and all(writers[slot] == 1 for slot in writes):
             known |= writes
             ahead.append(step)
         else:
@@ -46,7 +46,7 @@ def _in_order(load: Load, size: int) -> bool:
         values.is_row_major(load)
         and load.address.offset == 0
         and load.slot is not None
-        and (load.slot.bytes == size * FORMS[load.dtype].itemsize)
+        and load.slot.count == size
     )
 
 

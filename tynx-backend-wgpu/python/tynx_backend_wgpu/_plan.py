@@ -8,18 +8,25 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from tynx.backend import Node
+from tynx.backend import Node, Spec
+from tynx.extend import as_dtype
+from tynx.extend.primitives import PRIMITIVES
 
 from . import _native, _passes
 from . import _values as values
-from ._dtypes import FORMS
 from ._lowering import LOWERINGS
 from ._planner import Planner
-from ._program import Kernels, Program, generate
+from ._schedule import Kernels, Schedule, generate
 from ._values import Affine, Load, Shape, Slot, Value
 
 _CHECKS_OPERANDS = {"gather", "take", "scatter", "index_add"}
 _WITH_OTHER_RESULTS = {"adam_update", "layer_norm_backward"}
+_RULED_BY_CORE = {"suppress_boxes", "rotary", "rms_norm", "rms_norm_backward", "conv_integer"}
+_RULED_BY_CORE |= {"recurrent", "recurrent_forward", "recurrent_backward"}
+_RULED_BY_CORE |= {"causal_attention", "causal_attention_backward"}
+_RULED_BY_CORE |= {"matmul_blocks", "matmul_blocks_input_grad"}
+"""tynx-burn has the shape rules of the others, and they are faster there."""
+_MAX_EXPANDED = 1 << 24
 
 
 class Layout(NamedTuple):
@@ -29,20 +36,19 @@ class Layout(NamedTuple):
     dtype: str
     offset: int
     strides: Shape
+    packing: str
 
     @classmethod
     def of(cls, load: Load) -> Layout:
-        if values.is_row_major(load):
-            return cls(
-                load.shape, load.dtype, load.address.offset, values.dense_strides(load.shape)
-            )
-        return cls(load.shape, load.dtype, *load.address)
+        offset, strides = load.address
+        strides = values.dense_strides(load.shape) if values.is_row_major(load) else strides
+        return cls(load.shape, load.dtype, offset, strides, load.slot.packing if load.slot else "")
 
     def load(self) -> Load:
         """These elements, of a slot that is large enough for them."""
         address = Affine(self.offset, self.strides)
         count = address.bounds(self.shape)[1] + 1 if math.prod(self.shape) else 0
-        return Load(self.shape, self.dtype, Slot(count * FORMS[self.dtype].itemsize), address)
+        return Load(self.shape, self.dtype, Slot(count, self.dtype, self.packing), address)
 
 
 class Buffer:
@@ -56,10 +62,18 @@ class Buffer:
         """The bits of a lone element that came from the host, which a graph can inline."""
 
 
+def _result_specs(node: Node, operands: Sequence[Value]) -> Sequence[tuple[Sequence[int], str]]:
+    if node.primitive not in _RULED_BY_CORE:
+        return _native.infer(node.primitive, [(x.shape, x.dtype) for x in operands], node.settings)
+    primitive = PRIMITIVES[node.primitive]
+    specs = primitive.rule(*(Spec(x.shape, as_dtype(x.dtype)) for x in operands), **node.settings)
+    return specs if primitive.results > 1 else [specs]
+
+
 def lower(planner: Planner, node: Node, operands: Sequence[Value]) -> list[Value]:
-    """A node's results, after tynx-burn has checked its operands and settings."""
+    """A node's results, once its operands and settings have been checked."""
     planner.primitive, planner.label = node.primitive, node.label
-    specs = _native.infer(node.primitive, [(x.shape, x.dtype) for x in operands], node.settings)
+    specs = _result_specs(node, operands)
     if node.primitive not in LOWERINGS:
         raise NotImplementedError(f"{planner.where}: the wgpu backend does not accept it")
     for _, dtype in specs:
@@ -71,6 +85,21 @@ def lower(planner: Planner, node: Node, operands: Sequence[Value]) -> list[Value
     return results if isinstance(results, list) else [results]
 
 
+def _reused(planner: Planner, value: Value) -> Value:
+    """Work that several nodes need is done once, unless a dispatch or memory would cost more."""
+    cost, size = values.cost_of(value), math.prod(value.shape)
+    if not cost or (cost <= 6 and size <= 1024):
+        return value
+    sources = sum(slot.count for slot in values.slots_of([value]))
+    if cost == 1 and not sources:
+        return value
+    # A long input's attention mask is far larger than all that it is made from.
+    huge = size > min(_MAX_EXPANDED, planner.adapter.max_buffer_bytes // 8) and size > 64 * sources
+    if huge and values.unbroadcast(value) is value:
+        return value
+    return planner.shared(value) if size > 64 * sources else planner.plain(value)
+
+
 def lower_graph(
     planner: Planner, known: dict[int, Value], nodes: Iterable[Node], outputs: Sequence[int]
 ) -> list[Value]:
@@ -80,11 +109,7 @@ def lower_graph(
     for node in nodes:
         results = lower(planner, node, [known[index] for index in node.inputs])
         for index, value in zip(node.outputs, results, strict=True):
-            # Work that several nodes need is done once, unless a dispatch would cost more.
-            cost = values.cost_of(value)
-            if uses[index] > 1 and cost and (cost > 6 or math.prod(value.shape) > 1024):
-                value = planner.plain(value)
-            known[index] = value
+            known[index] = _reused(planner, value) if uses[index] > 1 else value
     return [known[index] for index in outputs]
 
 
@@ -101,7 +126,7 @@ def _stored(planner: Planner, results: Sequence[Value]) -> list[Load]:
 
 
 class Plan:
-    """The programs that compute some results from the storages of `given`."""
+    """The schedules that compute some results from the storages of `given`."""
 
     def __init__(
         self,
@@ -115,7 +140,7 @@ class Plan:
         loads = _stored(planner, results)
         slots = [load.slot for load in given if load.slot]
         wanted = [load.slot for load in loads if load.slot]
-        limit = planner.adapter.max_bindings
+        limit, rate = planner.adapter.max_bindings, planner.adapter.rate
         steps = _passes.without_dead(planner.steps, wanted)
         ahead, steps = _passes.split_stable(steps, [slots[position] for position in stable])
         steps = _passes.without_dead(_passes.fuse(steps, limit), wanted)
@@ -129,9 +154,11 @@ class Plan:
         kernels.get(early + late)  # One batch compiles in parallel.
         self._prepare = self._main = None
         if ahead:
-            self._prepare = Program(kernels, ahead, early, slots, prepared, planner.faults)
+            self._prepare = Schedule(kernels, ahead, early, slots, prepared, planner.faults, rate)
         if steps or computed:
-            self._main = Program(kernels, steps, late, slots + prepared, computed, planner.faults)
+            self._main = Schedule(
+                kernels, steps, late, slots + prepared, computed, planner.faults, rate
+            )
         self._prepared: tuple[list[_native.Storage], list[_native.Storage]] = ([], [])
         self._flush = specialise
         positions: Mapping[Slot | None, int] = {

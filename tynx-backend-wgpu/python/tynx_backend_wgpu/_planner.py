@@ -9,27 +9,15 @@ from typing import NamedTuple, TypeAlias, cast
 
 from . import _scalars
 from . import _values as values
+from ._adapter import MAX_ELEMENTS, Adapter
 from ._dtypes import FORMS
 from ._source import INCOMING, Launch, Source
 from ._values import Load, Shape, Slot, Term, Value
 
 MAX_COST = 64
 """The most operations in one term."""
-_MAX_ELEMENTS = 2**31 - 1
 VECTOR_THRESHOLD = 1024
 """Below this many elements, vectors only make kernels slower to compile."""
-
-
-class Adapter(NamedTuple):
-    """What planning needs to know about a GPU."""
-
-    kind: str
-    features: frozenset[str]
-    max_buffer_bytes: int
-    max_bindings: int
-    shared_bytes: int
-    units: int
-    """How many workgroups it takes to give each of its multiprocessors one."""
 
 
 class Fault(NamedTuple):
@@ -59,6 +47,8 @@ class Step:
     flops: float = 0
     checks: bool = False
     """Whether it can report a fault, and so must run even if nothing reads its result."""
+    transient: bool = False
+    """Whether its result is too large to keep between runs, even if its operands never change."""
 
     def reads(self) -> set[Slot]:
         return set(values.slots_of([*self.operands, *(value for _, value in self.stores)]))
@@ -77,23 +67,29 @@ class Planner:
         self.max_reads = adapter.max_bindings - 2
         """Leaves a binding for the result and one for faults."""
         self._stored: dict[tuple[Value, Shape], Load] = {}
+        self._aligned: dict[tuple[Value, bool], Load] = {}
+        self._halves: dict[Slot, Slot | None] = {}
 
     @property
     def where(self) -> str:
         return f"{self.primitive} at {self.label}" if self.label else self.primitive
 
-    def fresh(self, shape: Shape, dtype: str) -> Load:
-        size, limit = math.prod(shape) * FORMS[dtype].itemsize, self.adapter.max_buffer_bytes
+    def fresh(self, shape: Shape, dtype: str, half: bool = False) -> Load:
+        """New memory. With `half` it holds float16, whatever the dtype, if the adapter can."""
+        half = (half or dtype == "float16") and "float16" in self.adapter.features
+        result = values.fresh(shape, dtype, "float16" if half else "")
+        size, limit = cast(Slot, result.slot).bytes, self.adapter.max_buffer_bytes
         if size > limit:
             raise MemoryError(
                 f"{self.where}: {dtype}{list(shape)} needs a buffer of {size} bytes, and this "
                 f"adapter's limit is {limit}"
             )
-        return values.fresh(shape, dtype)
+        self.check_count(math.prod(shape))
+        return result
 
     def check_count(self, *counts: int) -> None:
         """Kernels count in 32 bits, and a broadcast value can outgrow any buffer."""
-        if max(counts) > _MAX_ELEMENTS:
+        if max(counts) > MAX_ELEMENTS:
             raise MemoryError(f"{self.where}: {max(counts)} elements are more than a GPU can index")
 
     def fault(self, error: type[Exception], message: str, shape: Shape = ()) -> Term:
@@ -111,14 +107,14 @@ class Planner:
             ]
             self.steps.append(Step(name or self.primitive, self.label, size, turned, checks=checks))
 
-    def target(self, value: Value, order: Sequence[int]) -> Load:
+    def target(self, value: Value, order: Sequence[int], half: bool = False) -> Load:
         """New memory for a value, with its axes in `order`."""
-        laid = self.fresh(tuple(value.shape[axis] for axis in order), value.dtype)
+        laid = self.fresh(tuple(value.shape[axis] for axis in order), value.dtype, half)
         return cast(Load, values.permute(laid, values.inverse(order)))
 
     def _copy(self, value: Value, order: Shape) -> Load:
         if (value, order) not in self._stored:
-            self._stored[value, order] = self.target(value, order)
+            self._stored[value, order] = self.target(value, order, values.is_half(value))
             name = "pointwise" if isinstance(value, Term) else "copy"
             self.store((self._stored[value, order], value), name=name)
         return self._stored[value, order]
@@ -128,6 +124,46 @@ class Planner:
         if isinstance(value, Load) and values.is_plain(value):
             return value
         return self._copy(value, values.memory_order(value))
+
+    def stored(self, load: Load, half: bool) -> Load:
+        """A dense copy, for products that may round it to `half`. Other views of it share that."""
+        order = values.memory_order(load)
+        laid = values.permute(load, order)
+        try:
+            lines = values.reshape(laid, (math.prod(laid.shape[:-1]), laid.shape[-1]))
+        except values.NotAViewError:
+            lines = laid
+        if (lines, half) not in self._aligned:
+            self._aligned[lines, half] = target = self.fresh(lines.shape, load.dtype, half)
+            self.store((target, lines), name="align")
+        copy = values.reshape(self._aligned[lines, half], laid.shape)
+        return cast(Load, values.permute(copy, values.inverse(order)))
+
+    def shared(self, value: Value) -> Value:
+        """Store a value that is read often, but not its repetitions."""
+        if values.is_plain(value):
+            return value
+        return values.expand(self.plain(values.unbroadcast(value)), value.shape)
+
+    def multiplies_in_half(self, *factors: Value) -> bool:
+        """Whether matrix units take a product: the graph lets it round, or nothing is lost."""
+        allowed = self.half_precision or all(map(values.is_half, factors))
+        return allowed and factors[0].dtype == "float32" and "matrix units" in self.adapter.features
+
+    def halved(self, load: Load) -> Load:
+        """The load from a float16 copy of its slot, unless it reads only a small part of that.
+
+        The copy becomes an epilogue of the kernel that fills the slot, and the float32 elements
+        are not stored at all if nothing else reads them.
+        """
+        slot = load.slot
+        if slot is None or slot.packing or slot.count > 4 * math.prod(load.shape):
+            return load
+        if slot not in self._halves:
+            target = self.fresh((slot.count,), load.dtype, half=True)
+            self.store((target, values.dense(target.shape, load.dtype, slot)), name="float16")
+            self._halves[slot] = target.slot
+        return load._replace(slot=self._halves[slot])
 
     def row_major(self, value: Value) -> Load:
         if isinstance(value, Load) and values.is_row_major(value):

@@ -32,6 +32,10 @@ _FLOAT = {
         name: f"{name}_FLOAT({{0}}, {{1}})"
         for name in ("maximum", "minimum", "pow", "atan2", "rem")
     },
+    **{
+        name: f"u32(ordered_FLOAT({{0}}, {{1}}) & (({{0}}) {operator} ({{1}})))"
+        for name, operator in (("eq", "=="), ("lt", "<"), ("le", "<="))
+    },
     "sigmoid": "sigmoid_FLOAT({0})",
     "div": "{0} / {1}",
     "sqrt": "select(sqrt({0}), nan_FLOAT(), {0} < 0.0)",
@@ -44,13 +48,14 @@ _FLOAT = {
     "precedes": "u32(precedes_FLOAT({0}, {1}))",
     "attains": "u32(is_nan_FLOAT({0}) | ({0} == {1}))",
     "relu": "select(select(0.0, {0}, {0} > 0.0), {0}, is_nan_FLOAT({0}))",
-    "relu_backward": "select(0.0, {0}, {1} > 0.0)",
+    "relu_backward": "select(0.0, {0}, !is_nan_FLOAT({1}) & ({1} > 0.0))",
     "gelu none": "{0} * normal_cdf_FLOAT({0})",
     "gelu tanh": "{0} * cubic_cdf_FLOAT({0})",
     "gelu_backward none": "{0} * gelu_slope_FLOAT({1})",
     "gelu_backward tanh": "{0} * cubic_gelu_slope_FLOAT({1})",
 }
 _SIGNED = {
+    "dot_bytes": "dot4I8Packed(bitcast<u32>({0}), bitcast<u32>({1}))",
     "div": "div_int32({0}, {1})",
     "rem": "rem_int32({0}, {1})",
     "shift_left": "select(0, {0} << (bitcast<u32>({1}) & 31u), bitcast<u32>({1}) <= 31u)",

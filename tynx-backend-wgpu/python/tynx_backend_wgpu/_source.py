@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from . import _library
-from ._dtypes import FORMS
+from . import _values as values
+from ._adapter import MAX_ELEMENTS
+from ._dtypes import FORMS, packing_of
 from ._values import Affine, Load, Slot, Term, Value, runs
 
 Groups: TypeAlias = Sequence[Sequence[int]]
@@ -25,7 +27,19 @@ class Launch(NamedTuple):
     slots: list[Slot | None]
     """What each storage binding holds. None is the buffer that faults are reported in."""
     parameters: list[int]
-    grid: tuple[int, int, int]
+    """The first workgroup and the end of them, a zero, and then the kernel's own."""
+
+    def parts(self, most: int) -> list[Launch]:
+        """The same work as up to `most` launches, each of some of the workgroups."""
+        _, count, *rest = self.parameters
+        share = -(-count // most)
+        spans = ((first, min(first + share, count)) for first in range(0, count, share))
+        return [self._replace(parameters=[*span, *rest]) for span in spans]
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        count = self.parameters[1] - self.parameters[0]
+        return min(count, _GRID_WIDTH), -(-count // _GRID_WIDTH), 1
 
 
 def _runs_of(load: Load, affine: Affine, axes: Sequence[int]) -> list[tuple[int, int]]:
@@ -59,8 +73,8 @@ class Source:
     def __init__(self, specialised: bool) -> None:
         self.specialised = specialised
         self.parts: list[str] = []
-        self.directives = ""
-        self._parameters: list[int] = []
+        self.directives: set[str] = set()
+        self._parameters = [0, 0, 0]
         self._divisors: dict[int, str] = {}
         self._bindings: dict[tuple[Slot, str, bool], str] = {}
 
@@ -87,16 +101,20 @@ class Source:
 
     def bind(self, slot: Slot | None, element: str, written: bool = False) -> str:
         assert slot is not None
+        if "f16" in element:
+            self.directives.add("enable f16;")
         return self._bindings.setdefault((slot, element, written), f"b{len(self._bindings)}")
 
-    def reader(self, value: Value, groups: Groups, vector: int | None = None) -> str:
+    def reader(
+        self, value: Value, groups: Groups, vector: int | None = None, half: bool = False
+    ) -> str:
         """Define a function from one flat index per group to an element.
 
         With `vector`, it returns four neighbours along that group. The group's size and the index
-        must then be multiples of four.
+        must then be multiples of four. With `half`, a load of float16 memory is not widened.
         """
-        body = _Body(self, groups, vector)
-        lanes, wgsl = body.evaluate(value), FORMS[value.dtype].wgsl
+        body = _Body(self, groups, vector, half)
+        lanes, wgsl = body.evaluate(value), "f16" if half else FORMS[value.dtype].wgsl
         result, wgsl = (lanes[0], wgsl) if vector is None else (_vector(lanes), f"vec4<{wgsl}>")
         indices = ", ".join(f"i{group}: u32" for group in range(len(groups)))
         name = f"read{len(self.parts)}"
@@ -120,9 +138,10 @@ class Source:
             f"@compute @workgroup_size({threads})\n"
             "fn main(@builtin(workgroup_id) id: vec3<u32>, "
             f"@builtin(local_invocation_index) thread: u32{builtins}) {{\n"
-            f"let group = id.x + id.y * {_GRID_WIDTH}u;\n"
-            f"if (group >= {self.parameter(count)}) {{ return; }}\n{main}\n}}"
+            f"let group = p[0].x + id.x + id.y * {_GRID_WIDTH}u;\n"
+            f"if (group >= p[0].y) {{ return; }}\n{main}\n}}"
         )
+        self._parameters[1] = count
         code = "\n".join(self.parts)
         library = _library.needed_by(code)
         self._parameters += [0] * (-len(self._parameters) % 4)
@@ -139,9 +158,8 @@ class Source:
             slots.append(None)
             writes.append(True)
         header = [f"@group(0) @binding({i}) var{variable};" for i, variable in enumerate(variables)]
-        wgsl = "\n".join([self.directives, *header, *library.values(), code])
-        grid = (min(count, _GRID_WIDTH), -(-count // _GRID_WIDTH), 1)
-        return Launch(wgsl, tuple(writes), slots, self._parameters, grid)
+        wgsl = "\n".join([*sorted(self.directives, reverse=True), *header, *library.values(), code])
+        return Launch(wgsl, tuple(writes), slots, self._parameters)
 
 
 def _vector(lanes: Sequence[str]) -> str:
@@ -154,8 +172,10 @@ class _Body:
     With no groups, there is one index, which each load takes apart by its own shape.
     """
 
-    def __init__(self, source: Source, groups: Groups | None, vector: int | None) -> None:
-        self.source, self.groups, self.vector = source, groups, vector
+    def __init__(
+        self, source: Source, groups: Groups | None, vector: int | None, half: bool = False
+    ) -> None:
+        self.source, self.groups, self.vector, self.half = source, groups, vector, half
         self.width = 1 if vector is None else 4
         self.lines: list[str] = []
         self.names: dict[str, str] = {}
@@ -176,6 +196,10 @@ class _Body:
     def affine(self, load: Load, affine: Affine) -> list[str]:
         """Its value in each lane."""
         source, groups = self.source, self.groups_of(load)
+        # An index would wrap. Values that are broadcast, padded or counted can outgrow any buffer.
+        counts = [math.prod(load.shape[axis] for axis in axes) for axes in groups]
+        if (reach := max(*counts, *map(abs, affine.bounds(load.shape)))) > MAX_ELEMENTS:
+            raise MemoryError(f"{reach} elements are more than a GPU can index")
         step = 0 if self.vector is None else _lane_stride(load, affine, groups[self.vector])
         parts = []
         for group, axes in enumerate(groups):
@@ -208,7 +232,7 @@ class _Body:
         if load.slot is not None and not load.guards:
             # Kernels run without bounds checks, so no plan may rely on one.
             low, high = load.address.bounds(load.shape)
-            if low < 0 or (high + 1) * FORMS[load.dtype].itemsize > load.slot.bytes:
+            if low < 0 or high >= load.slot.count:
                 raise RuntimeError(f"a kernel would reach outside its buffer: {load}")
         whole = self.vector is not None and loads_vectors(load, self.groups_of(load), self.vector)
         return self.affine(load, load.address), whole
@@ -217,19 +241,27 @@ class _Body:
         addresses, whole = self.addresses(load)
         if load.slot is None:
             return addresses
-        wgsl = FORMS[load.dtype].wgsl
-        memory = self.source.bind(load.slot, f"vec4<{wgsl}>" if whole else wgsl)
+        packing = packing_of(load.dtype, load.slot.packing)
+        memory = self.source.bind(load.slot, packing.vector if whole else packing.element)
         addresses = [f"{addresses[0]} / 4u"] if whole else addresses
+
+        def element(address: str) -> str:
+            if self.half:
+                return f"{memory}[{address}]"
+            if whole:
+                return packing.four.format(f"{memory}[{address}]")
+            return packing.one.format(memory=memory, address=address)
+
         if load.guards:
             tests = [(self.affine(load, g), self.source.number(limit)) for g, limit in load.guards]
-            fill = self.source.constant(load.fill, load.dtype)
+            fill = "0h" if self.half else self.source.constant(load.fill, load.dtype)
             fill, results = f"vec4({fill})" if whole else fill, []
             for lane, address in enumerate(addresses):
                 inside = self.let(" & ".join(f"({at[lane]} < {limit})" for at, limit in tests))
-                element = f"{memory}[select(0u, {address}, {inside})]"
-                results.append(self.let(f"select({fill}, {element}, {inside})"))
+                read = element(f"select(0u, {address}, {inside})")
+                results.append(self.let(f"select({fill}, {read}, {inside})"))
         else:
-            results = [self.let(f"{memory}[{address}]") for address in addresses]
+            results = [self.let(element(address)) for address in addresses]
         return [f"{results[0]}.{lane}" for lane in "xyzw"] if whole else results
 
     def term(self, term: Term) -> list[str]:
@@ -237,7 +269,9 @@ class _Body:
             return [self.let(self.source.constant(term.words, term.dtype))] * self.width
         if term.code == INCOMING:
             return [INCOMING] if self.width == 1 else [f"{INCOMING}.{lane}" for lane in "xyzw"]
-        memory = self.source.bind(term.slot, FORMS[term.dtype].wgsl) if term.slot else ""
+        memory = ""
+        if term.slot:
+            memory = self.source.bind(term.slot, packing_of(term.dtype, term.slot.packing).element)
         lanes = zip(*map(self.evaluate, term.args), strict=True)
         return [self.let(term.code.format(*args, memory=memory)) for args in lanes]
 
@@ -248,6 +282,8 @@ class _Body:
 
     def store(self, target: Load, lanes: Sequence[str]) -> None:
         (addresses, whole), wgsl = self.addresses(target), FORMS[target.dtype].wgsl
+        if values.is_half(target):
+            wgsl, lanes = "f16", [f"f16({lane})" for lane in lanes]
         memory = self.source.bind(target.slot, f"vec4<{wgsl}>" if whole else wgsl, written=True)
         if whole:
             self.lines.append(f"{memory}[{addresses[0]} / 4u] = {_vector(lanes)};")

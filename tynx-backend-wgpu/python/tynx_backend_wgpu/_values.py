@@ -11,18 +11,19 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from ._dtypes import FORMS, words_of
+from ._dtypes import packing_of, words_of
 
 Shape: TypeAlias = tuple[int, ...]
 
 
 class Slot:
-    """The memory of one array in a program."""
+    """The memory of one array in a plan: `count` elements, perhaps packed."""
 
-    __slots__ = ("bytes",)
+    __slots__ = ("bytes", "count", "packing")
 
-    def __init__(self, size: int) -> None:
-        self.bytes = size
+    def __init__(self, count: int, dtype: str, packing: str = "") -> None:
+        self.count, self.packing = count, packing
+        self.bytes = count * packing_of(dtype, packing).itemsize
 
 
 class Affine(NamedTuple):
@@ -113,9 +114,9 @@ def dense(shape: Shape, dtype: str, slot: Slot | None) -> Load:
     return Load(shape, dtype, slot, Affine(0, dense_strides(shape)))
 
 
-def fresh(shape: Shape, dtype: str) -> Load:
+def fresh(shape: Shape, dtype: str, packing: str = "") -> Load:
     """New memory, in row-major order."""
-    return dense(shape, dtype, Slot(math.prod(shape) * FORMS[dtype].itemsize))
+    return dense(shape, dtype, Slot(math.prod(shape), dtype, packing))
 
 
 def counting(shape: Shape) -> Load:
@@ -142,6 +143,13 @@ def runs(sizes: Iterable[int], strides: Iterable[int]) -> list[tuple[int, int]]:
 def is_plain(value: Value) -> bool:
     """Whether a value is just a strided view of memory."""
     return isinstance(value, Load) and value.slot is not None and not value.guards
+
+
+def is_half(value: Value) -> bool:
+    """Whether a value is read straight from float16 memory, with no padding but zeros."""
+    if not isinstance(value, Load) or value.slot is None:
+        return False
+    return value.slot.packing == "float16" and not (value.guards and any(value.fill))
 
 
 def is_row_major(value: Value) -> bool:
@@ -180,6 +188,24 @@ def rewrite(value: Value, shape: Shape, replace: Callable[[Load], Value]) -> Val
         return done[id(part)]
 
     return visit(value)
+
+
+def unbroadcast(value: Value) -> Value:
+    """The value with each axis that it does not vary along cut to one element."""
+    varies = [False] * len(value.shape)
+
+    def note(load: Load) -> Load:
+        for affine in (load.address, *(guard for guard, _ in load.guards)):
+            varies[:] = [old or bool(new) for old, new in zip(varies, affine.strides, strict=True)]
+        return load
+
+    rewrite(value, value.shape, note)
+    shape = tuple(
+        size if kept else min(size, 1) for size, kept in zip(value.shape, varies, strict=True)
+    )
+    return (
+        value if shape == value.shape else select(value, [0] * len(shape), shape, [1] * len(shape))
+    )
 
 
 def _move(value: Value, shape: Shape, change: Callable[[Affine], Affine]) -> Value:

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import cast
 
 from .. import _values as values
+from .._adapter import Adapter
 from .._dtypes import FORMS
-from .._planner import Adapter, Planner, Stores
+from .._planner import Planner, Stores
 from .._source import Launch, Source
 from .._values import Load, Value
 from . import ceil_div, consecutive, gemm_half, gemm_plain
@@ -20,6 +20,7 @@ from .tiling import Operand, Problem, Tile
 
 _MAX_DEPTH = 2**15
 """Per workgroup. Longer sums lose digits, and software drivers cut long loops off."""
+_ALIGN_FROM = 512
 
 
 def estimate(problem: Problem, tile: Tile, chunk: int, units: int) -> float:
@@ -47,21 +48,40 @@ def choose(problem: Problem, tiles: Sequence[Tile], adapter: Adapter) -> tuple[T
     return min(options, key=lambda option: estimate(problem, option[0], option[1], adapter.units))
 
 
-def _by_reduction(plan: Planner, a: Operand, b: Operand, problem: Problem) -> Value:
+def _by_reduction(
+    planner: Planner, a: Operand, b: Operand, problem: Problem, bytewise: bool
+) -> Value:
     batch, rows, depth = ([a.load.shape[axis] for axis in axes] for axes in a.groups)
     columns = [b.load.shape[axis] for axis in b.groups[1]]
     left = values.reshape(a.load, (*batch, *rows, *[1] * len(columns), *depth))
     right = values.reshape(b.load, (*batch, *[1] * len(rows), *columns, *depth))
+    products = planner.apply("dot_bytes" if bytewise else "mul", left, right)
     larger = b if problem.columns > problem.rows else a
-    return reduce_last(plan, "add", plan.apply("mul", left, right), len(depth), larger.along_depth)
+    return reduce_last(planner, "add", products, len(depth), larger.along_depth)
 
 
-def gemm(plan: Planner, a: Value, b: Value, batch_rank: int, depth_rank: int) -> Value:
-    """[*batch, *rows, *depth] times [*batch, *columns, *depth] is [*batch, *rows, *columns]."""
+def _prepared(planner: Planner, operand: Operand, uses: int, half: bool) -> Operand:
+    """The operand as it is best fetched, when each of its elements `uses` that many results."""
+    load, axes = operand.load, operand.groups[1 + operand.along_depth]
+    odd = len(axes) == 1 and load.shape[axes[0]] % 4 and not load.guards
+    if odd and uses >= _ALIGN_FROM and math.prod(load.shape) >= _ALIGN_FROM**2:
+        # Lines of an odd length, as a vocabulary may be, cannot be fetched as vectors.
+        after = [-size % 4 * (axis in axes) for axis, size in enumerate(load.shape)]
+        load = planner.stored(values.pad(load, [0] * len(after), after, 0), half)
+    return operand._replace(load=planner.halved(load) if half else load)
+
+
+def gemm(
+    planner: Planner, a: Value, b: Value, batch_rank: int, depth_rank: int, bytewise: bool = False
+) -> Value:
+    """[*batch, *rows, *depth] times [*batch, *columns, *depth] is [*batch, *rows, *columns].
+
+    With `bytewise`, each int32 element is four signed bytes along the depth.
+    """
     dtype = a.dtype
     operands = []
-    for value in (plan.widen(a), plan.widen(b)):
-        load = value if isinstance(value, Load) and value.slot else plan.plain(value)
+    for value in (planner.widen(a), planner.widen(b)):
+        load = value if isinstance(value, Load) and value.slot else planner.plain(value)
         side_rank = len(load.shape) - batch_rank - depth_rank
         operands.append(Operand.of(load, consecutive(batch_rank, side_rank, depth_rank)))
     left, right = operands
@@ -71,24 +91,26 @@ def gemm(plan: Planner, a: Value, b: Value, batch_rank: int, depth_rank: int) ->
     problem = Problem(*map(math.prod, (batch, rows, columns, depth)))
     if 0 in problem:
         return values.constant(0, dtype, shape)
-    plan.check_count(*problem)
+    planner.check_count(*problem)
     # Tiles pay only when each element that is fetched is used many times.
     if FORMS[dtype].itemsize == 8 or min(problem.rows, problem.columns) < 4 or problem.depth < 4:
-        return plan.cast(_by_reduction(plan, left, right, problem), dtype)
+        return planner.cast(_by_reduction(planner, left, right, problem, bytewise), dtype)
 
-    adapter = plan.adapter
-    half = plan.half_precision and dtype == "float32" and "matrix units" in adapter.features
-    family = gemm_half if half else gemm_plain
-    tiles = [tile for tile in family.TILES if family.shared_bytes(tile) <= adapter.shared_bytes]
-    tile, chunk = choose(
-        problem, [gemm_plain.SOFTWARE_TILE] if adapter.kind == "software" else tiles, adapter
-    )
+    adapter = planner.adapter
+    half = planner.multiplies_in_half(left.load, right.load)
+    left = _prepared(planner, left, problem.columns, half)
+    right = _prepared(planner, right, problem.rows, half)
+    tile, chunk = choose(problem, (gemm_half if half else gemm_plain).tiles(adapter), adapter)
 
     def core(source: Source, stores: Stores) -> Launch:
-        return cast(Launch, family.kernel(source, stores, left, right, problem, tile, chunk))
+        if half:
+            return gemm_half.kernel(source, stores, left, right, problem, tile, chunk, adapter)
+        return gemm_plain.kernel(source, stores, left, right, problem, tile, chunk, bytewise)
 
-    name = f"{plan.primitive} {'×'.join(map(str, problem))}"
+    name = f"{planner.primitive} {'×'.join(map(str, problem))}"
     partial_shape, loads = (ceil_div(problem.depth, chunk), *shape), [left.load, right.load]
-    parts = plan.kernel(name, partial_shape, left.load.dtype, core, loads, 2 * math.prod(problem))
+    parts = planner.kernel(
+        name, partial_shape, left.load.dtype, core, loads, 2 * math.prod(problem)
+    )
     parts_last = values.permute(parts, [*range(1, len(shape) + 1), 0])
-    return plan.cast(reduce_last(plan, "add", parts_last, 1, False), dtype)
+    return planner.cast(reduce_last(planner, "add", parts_last, 1, False), dtype)

@@ -1,84 +1,102 @@
-"""The matrix kernel for matrix units: float32 operands are rounded to float16 as they are fetched,
-and their products are summed in float32.
-"""
+"""The matrix kernel for matrix units: float16 operands, whose products are summed in float32."""
 
 from __future__ import annotations
 
+from .._adapter import Adapter
 from .._planner import Stores
 from .._source import Launch, Source
+from . import matrices
+from .matrices import SUBGROUP
 from .tiling import Operand, Problem, Tile, define_put, locate, pipelined
 
-TILES = [Tile(128, 128, 32, 128, 3.7), Tile(128, 128, 16, 256, 3.6), Tile(64, 64, 32, 128, 2.9)]
-
-_SUBGROUP = 32
+_TILES = {
+    16: [Tile(128, 128, 32, 128, 3.7), Tile(128, 128, 16, 256, 3.6), Tile(64, 64, 32, 128, 2.9)],
+    8: [Tile(64, 64, 16, 128, 2.9)],
+}
 _PADDING = 2
 """Vectors added to each line of a tile: it stays 16-byte aligned, and its lines change banks."""
 
 
-def shared_bytes(tile: Tile) -> int:
-    operands = 8 * (tile.depth // 4 + _PADDING) * (tile.rows + tile.columns)
-    return operands + 4 * 16 * 16 * tile.threads // _SUBGROUP
+def tiles(adapter: Adapter) -> list[Tile]:
+    def shared_bytes(tile: Tile) -> int:
+        sides = (tile.rows, tile.columns)
+        vectors = sum(s * tile.depth // 4 + _PADDING * max(s, tile.depth) for s in sides)
+        return 8 * vectors * tile.stages + 4 * adapter.matrix_side**2 * tile.threads // SUBGROUP
+
+    return [t for t in _TILES[adapter.matrix_side] if shared_bytes(t) <= adapter.shared_bytes]
 
 
 def kernel(
-    source: Source, stores: Stores, a: Operand, b: Operand, problem: Problem, tile: Tile, chunk: int
+    source: Source,
+    stores: Stores,
+    a: Operand,
+    b: Operand,
+    problem: Problem,
+    tile: Tile,
+    chunk: int,
+    adapter: Adapter,
 ) -> Launch:
-    # The loop's bounds are the same in every thread, which the compiler cannot see.
-    source.directives = (
-        "enable f16;\nenable wgpu_cooperative_matrix;\ndiagnostic(off, derivative_uniformity);"
-    )
-    subgroups = tile.threads // _SUBGROUP
-    across = 2 if subgroups == 4 else 4
-    # Each subgroup has this many 16×16 blocks of the result, down and across.
-    blocks = {"a": tile.rows // 16 // (subgroups // across), "b": tile.columns // 16 // across}
+    units = matrices.Matrices(source, adapter)
+    side, quads, subgroups = units.side, units.side // 4, tile.threads // SUBGROUP
+    # The squarer a subgroup's share, the less it loads.
+    across = min((2, 1, 4), key=lambda n: tile.rows * n / subgroups + tile.columns / n)
+    # Each subgroup has this many blocks of the result, down and across.
+    blocks = {"a": tile.rows // side // (subgroups // across), "b": tile.columns // side // across}
     fetches, writes, loads = [], [], {}
-    for name, operand, side in (("a", a, tile.rows), ("b", b, tile.columns)):
-        operand.define_fetch(source, f"fetch_{name}", problem.depth % tile.depth != 0)
-        lines, vectors = (side, tile.depth // 4) if operand.along_depth else (tile.depth, side // 4)
+    for name, operand, length in (("a", a, tile.rows), ("b", b, tile.columns)):
+        operand.define_fetch(source, f"fetch_{name}", problem.depth % tile.depth != 0, half=True)
+        lines, vectors = (
+            (length, tile.depth // 4) if operand.along_depth else (tile.depth, length // 4)
+        )
         pitch = vectors + _PADDING
-        source.parts.append(f"var<workgroup> {name}_tile: array<vec4<f16>, {lines * pitch}>;")
+        units.declare(f"{name}_tile", "f16", lines * pitch * tile.stages)
         for turn in range(lines * vectors // tile.threads):
             line = f"(thread / {vectors}u + {turn * tile.threads // vectors}u)"
             within = f"thread % {vectors}u"
-            at, k = (line, f"{within} * 4u") if operand.along_depth else (f"{within} * 4u", line)
-            fetches.append(f"fetch_{name}(batch, {name}_corner + {at}, {{k}} + {k})")
-            writes.append(f"{name}_tile[{line} * {pitch}u + {within}] = vec4<f16>({{}});")
-        load = "coopLoadT" if operand.along_depth == (name == "a") else "coopLoad"
-        per_side, per_depth = (16 * pitch, 4) if operand.along_depth else (4, 16 * pitch)
-        loads[name] = [
-            f"let {name}{block}_{k} = {load}<coop_mat16x16<f16, {name.upper()}>>(&{name}_tile["
-            f"({name}_block + {block}u) * {per_side}u + {k * per_depth}u], {pitch}u);"
-            for k in range(tile.depth // 16)
-            for block in range(blocks[name])
-        ]
+            at, along = (
+                (line, f"{within} * 4u") if operand.along_depth else (f"{within} * 4u", line)
+            )
+            fetches.append(f"fetch_{name}(batch, {name}_corner + {at}, {{k}} + {along})")
+            place = f"(stage * {lines}u + {line}) * {pitch}u + {within}"
+            writes.append(f"{name}_tile_set({place}, vec4<f16>({{}}));")
+        by_rows = operand.along_depth == (name == "a")
+        per_side, per_depth = (
+            (side * pitch, quads) if operand.along_depth else (quads, side * pitch)
+        )
+        for k in range(tile.depth // side):
+            for block in range(blocks[name]):
+                at = f"stage * {lines * pitch}u + ({name}_block + {block}u) * {per_side}u"
+                at += f" + {k * per_depth}u"
+                loads[name, block, k] = units.load(name.upper(), f"{name}_tile", at, pitch, by_rows)
     define_put(source, stores, problem, "float32")
-    source.parts.append(f"var<workgroup> results: array<vec4<f32>, {64 * subgroups}>;")
+    block_vectors = side * quads
+    units.declare("results", "f32", block_vectors * subgroups)
 
     cells = [(r, c) for r in range(blocks["a"]) for c in range(blocks["b"])]
-    products = [
-        f"c{r}_{c} = coopMultiplyAdd(a{r}_{k}, b{c}_{k}, c{r}_{c});"
-        for k in range(tile.depth // 16)
-        for r, c in cells
-    ]
-    # No thread knows which elements of a block it holds, so each block leaves by shared memory.
+    multiply = []
+    for k in range(tile.depth // side):
+        multiply += [
+            f"let {n}{i}_{k} = {code};" for (n, i, at_k), code in loads.items() if at_k == k
+        ]
+        multiply += [units.accumulate(f"c{r}_{c}", f"a{r}_{k}", f"b{c}_{k}") for r, c in cells]
     puts = [
         f"""
-        coopStoreT(c{r}_{c}, &results[subgroup * 64u], 4u);
-        workgroupBarrier();
-        for (var j = lane; j < 64u; j += {_SUBGROUP}u) {{
-            let row = a_corner + (a_block + {r}u) * 16u + j / 4u;
-            let column = b_corner + (b_block + {c}u) * 16u + j % 4u * 4u;
-            put(matrix_index, row, column, results[subgroup * 64u + j]);
+        {units.store(f"c{r}_{c}", "results", f"subgroup * {block_vectors}u", quads)}
+        {units.barrier}
+        for (var j = lane; j < {block_vectors}u; j += {SUBGROUP}u) {{
+            let row = a_corner + (a_block + {r}u) * {side}u + j / {quads}u;
+            let column = b_corner + (b_block + {c}u) * {side}u + j % {quads}u * 4u;
+            put(matrix_index, row, column, results_get(subgroup * {block_vectors}u + j));
         }}
-        workgroupBarrier();"""
+        {units.barrier}"""
         for r, c in cells
     ]
     main = f"""
+        {units.start}
         {locate(source, problem, tile, chunk)}
         let a_block = subgroup / {across}u * {blocks["a"]}u;
         let b_block = subgroup % {across}u * {blocks["b"]}u;
-        {" ".join(f"var c{r}_{c} = coop_mat16x16<f32, C>();" for r, c in cells)}
-        {pipelined(fetches, writes, " ".join([*loads["a"], *loads["b"], *products]), tile)}
+        {" ".join(f"var c{r}_{c} = {units.zero()};" for r, c in cells)}
+        {pipelined(fetches, writes, " ".join(multiply), tile.depth, tile.stages)}
         {"".join(puts)}"""
-    builtins = ", @builtin(subgroup_id) subgroup: u32, @builtin(subgroup_invocation_id) lane: u32"
-    return source.launch(tile.threads, tile.groups(problem, chunk), main, builtins)
+    return source.launch(tile.threads, tile.groups(problem, chunk), main, units.builtins)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .._adapter import Adapter
 from .._dtypes import FORMS
 from .._planner import Stores
 from .._source import Launch, Source
@@ -16,11 +17,14 @@ TILES = [
     Tile(32, 32, 16, 64, 0.6),
 ]
 # A CPU spends longer compiling the large tiles than they would save.
-SOFTWARE_TILE = Tile(32, 32, 8, 64)
+_SOFTWARE_TILE = Tile(32, 32, 8, 64)
 
 
-def shared_bytes(tile: Tile) -> int:
-    return 4 * tile.depth * (tile.rows + tile.columns + 8)
+def tiles(adapter: Adapter) -> list[Tile]:
+    if adapter.kind == "software":
+        return [_SOFTWARE_TILE]
+    room = adapter.shared_bytes
+    return [t for t in TILES if 4 * t.stages * t.depth * (t.rows + t.columns + 8) <= room]
 
 
 def _quads(tile: Tile) -> tuple[int, int]:
@@ -48,21 +52,23 @@ def _staging(name: str, operand: Operand, side: int, tile: Tile) -> tuple[list[s
             at, k = f"thread % {quads}u * 4u", f"{t} / {quads}u"
             place = f"({k} % 4u * {kqs}u + {k} / 4u) * {pitch}u + thread % {quads}u"
         fetches.append(f"fetch_{name}(batch, {name}_corner + {at}, {{k}} + {k})")
-        places.append(f"{name}_tile[{place}] = {{}};")
+        places.append(f"{name}_tile[stage * {tile.depth * pitch}u + {place}] = {{}};")
     return fetches, places
 
 
-def _multiply(a: Operand, b: Operand, tile: Tile, wgsl: str) -> str:
-    """Accumulate the product of the two tiles in shared memory."""
+def _multiply(a: Operand, b: Operand, tile: Tile, step: str) -> str:
+    """Accumulate the product of the two tiles in shared memory. `step` adds {x} times {y}."""
     kqs, lines, (row_quads, column_quads) = tile.depth // 4, [], _quads(tile)
     sides = (("a", tile.rows, row_quads), ("b", tile.columns, column_quads))
+    for name, side, _ in sides:
+        lines.append(f"let {name}_start = stage * {tile.depth * (side // 4 + 1)}u + {name}_quad;")
     for kq in range(kqs):
         lines.append("{")
         for name, side, quads in sides:
             for q in range(quads):
                 for j in range(4):
                     place = (j * kqs + kq) * (side // 4 + 1) + q * side // 4 // quads
-                    lines.append(f"let {name}{q}{j} = {name}_tile[{name}_quad + {place}u];")
+                    lines.append(f"let {name}{q}{j} = {name}_tile[{name}_start + {place}u];")
         for k, letter in enumerate("xyzw"):
             for c in range(column_quads):
                 turned = f"vec4({', '.join(f'b{c}{j}.{letter}' for j in range(4))})"
@@ -71,23 +77,29 @@ def _multiply(a: Operand, b: Operand, tile: Tile, wgsl: str) -> str:
                     for i, lane in enumerate("xyzw"):
                         x = f"a{r}{i}.{letter}" if a.along_depth else f"a{r}{k}.{lane}"
                         total, y = f"c{r}{i}{c}", f"y{c}{k}"
-                        fused = f"fma(vec4({x}), {y}, {total})"
-                        lines.append(
-                            f"{total} = {fused if wgsl == 'f32' else f'{x} * {y} + {total}'};"
-                        )
+                        lines.append(f"{total} = {step.format(x=x, y=y, total=total)};")
         lines.append("}")
     return "\n".join(lines)
 
 
 def kernel(
-    source: Source, stores: Stores, a: Operand, b: Operand, problem: Problem, tile: Tile, chunk: int
+    source: Source,
+    stores: Stores,
+    a: Operand,
+    b: Operand,
+    problem: Problem,
+    tile: Tile,
+    chunk: int,
+    bytewise: bool,
 ) -> Launch:
     wgsl = FORMS[a.load.dtype].wgsl
+    step = "fma(vec4({x}), {y}, {total})" if wgsl == "f32" else "{x} * {y} + {total}"
+    step = "dot_bytes({x}, {y}) + {total}" if bytewise else step
     fetches: list[str] = []
     places: list[str] = []
     for name, operand, side in (("a", a, tile.rows), ("b", b, tile.columns)):
         operand.define_fetch(source, f"fetch_{name}", problem.depth % tile.depth != 0)
-        size = tile.depth * (side // 4 + 1)
+        size = tile.stages * tile.depth * (side // 4 + 1)
         source.parts.append(f"var<workgroup> {name}_tile: array<vec4<{wgsl}>, {size}>;")
         fetched, placed = _staging(name, operand, side, tile)
         fetches, places = fetches + fetched, places + placed
@@ -106,7 +118,7 @@ def kernel(
         let a_quad = thread / 8u % 4u + thread / {across}u * 4u;
         let b_quad = thread % 8u + thread / 32u % {across // 32}u * 8u;
         {" ".join(f"var c{r}{i}{c} = vec4<{wgsl}>();" for r, i, c in cells)}
-        {pipelined(fetches, places, _multiply(a, b, tile, wgsl), tile)}
+        {pipelined(fetches, places, _multiply(a, b, tile, step), tile.depth, tile.stages)}
         let row = a_corner + a_quad * 4u;
         let column = b_corner + b_quad * 4u;
         {" ".join(puts)}"""

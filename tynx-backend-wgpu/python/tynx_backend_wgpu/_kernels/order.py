@@ -29,17 +29,17 @@ def _each(source: Source, count: int, body: str) -> Launch:
     return source.launch(_THREADS, ceil_div(count, _THREADS), main)
 
 
-def running_sum(plan: Planner, value: Value) -> Value:
+def running_sum(planner: Planner, value: Value) -> Value:
     """Along the last axis. Each thread sums one chunk, starting from the sum of those before it."""
     *outer, length = value.shape
     rank, chunks, dtype = len(outer), ceil_div(length, _SCAN_CHUNK), value.dtype
     before: Value = values.constant(0, dtype, (*outer, chunks))
     if chunks > 1:
-        value = plan.plain(value)
+        value = planner.plain(value)
         whole = values.narrow(value, rank, 0, (chunks - 1) * _SCAN_CHUNK)
         split = values.reshape(whole, (*outer, chunks - 1, _SCAN_CHUNK))
-        sums = running_sum(plan, reduce_last(plan, "add", split, 1, True))
-        before = values.pad(plan.plain(sums), [*[0] * rank, 1], [0] * (rank + 1), 0)
+        sums = running_sum(planner, reduce_last(planner, "add", split, 1, True))
+        before = values.pad(planner.plain(sums), [*[0] * rank, 1], [0] * (rank + 1), 0)
     operands = [value, before]
 
     def core(source: Source, stores: Stores) -> Launch:
@@ -56,12 +56,14 @@ def running_sum(plan: Planner, value: Value) -> Value:
             }}"""
         return _each(source, math.prod(outer) * chunks, body)
 
-    return plan.kernel(plan.primitive, value.shape, dtype, core, operands)
+    return planner.kernel(planner.primitive, value.shape, dtype, core, operands)
 
 
-def _merge(plan: Planner, keys: Load, order: Value, run: int, fan: int, descending: bool) -> Load:
+def _merge(
+    planner: Planner, keys: Load, order: Value, run: int, fan: int, descending: bool
+) -> Load:
     """Merge each `fan` sorted runs: an element's place is the number that go before it in each."""
-    result, size = plan.fresh(keys.shape, "uint32"), math.prod(keys.shape)
+    result, size = planner.fresh(keys.shape, "uint32"), math.prod(keys.shape)
 
     def core(source: Source, stores: Stores) -> Launch:
         key, at = (source.reader(x, consecutive(len(keys.shape) - 1, 1)) for x in (keys, order))
@@ -92,21 +94,21 @@ def _merge(plan: Planner, keys: Load, order: Value, run: int, fan: int, descendi
             {source.bind(result.slot, "u32", written=True)}[lane * {length} + place] = origin;"""
         return _each(source, size, body)
 
-    plan.steps.append(Step("sort", plan.label, size, [], core, [keys, order], result.slot))
+    planner.steps.append(Step("sort", planner.label, size, [], core, [keys, order], result.slot))
     return result
 
 
-def sorting_order(plan: Planner, keys: Value, descending: bool) -> Value:
+def sorting_order(planner: Planner, keys: Value, descending: bool) -> Value:
     """The stable order along the last axis, as uint32."""
     order = values.expand(values.counting(keys.shape[-1:]), keys.shape)
     run = 1
     while run < keys.shape[-1]:
         fan = 32 if run == 1 else 8
-        order, run = _merge(plan, plan.plain(keys), order, run, fan, descending), run * fan
+        order, run = _merge(planner, planner.plain(keys), order, run, fan, descending), run * fan
     return order
 
 
-def _segment_starts(plan: Planner, indices: Value, order: Value, size: int) -> Load:
+def _segment_starts(planner: Planner, indices: Value, order: Value, size: int) -> Load:
     """For each target from 0 to `size`, how many of a lane's indices are less than it."""
     *outer, count = indices.shape
 
@@ -126,11 +128,11 @@ def _segment_starts(plan: Planner, indices: Value, order: Value, size: int) -> L
             store(i, low);"""
         return _each(source, math.prod(outer) * (size + 1), body)
 
-    return plan.kernel("sort", (*outer, size + 1), "uint32", core, [indices, order])
+    return planner.kernel("sort", (*outer, size + 1), "uint32", core, [indices, order])
 
 
 def scatter(
-    plan: Planner, x: Value, indices: Load, updates: Value, axis: int, operation: str | None
+    planner: Planner, x: Value, indices: Load, updates: Value, axis: int, operation: str | None
 ) -> Value:
     """Combine `updates` into `x` by `operation`, or overwrite it. The uint32 indices broadcast.
 
@@ -142,19 +144,19 @@ def scatter(
     if count > _SEARCH_THRESHOLD:
         turn = [*range(axis), *range(axis + 1, rank), axis]
         lanes = values.permute(indices, turn)
-        order = sorting_order(plan, lanes, descending=False)
-        starts = _segment_starts(plan, lanes, order, size)
+        order = sorting_order(planner, lanes, descending=False)
+        starts = _segment_starts(planner, lanes, order, size)
         lookup = [
             values.expand(
                 values.permute(v, values.inverse(turn)), values.replaced(x.shape, axis, n)
             )
             for v, n in ((order, count), (starts, size + 1))
         ]
-    operands = plan.fit(x, updates, *lookup)
-    may_be_cut = plan.adapter.kind == "software" and count > _SOFTWARE_LOOP_LIMIT
+    operands = planner.fit(x, updates, *lookup)
+    may_be_cut = planner.adapter.kind == "software" and count > _SOFTWARE_LOOP_LIMIT
     site: Term | None = None
     if may_be_cut:
-        site = plan.fault(RuntimeError, "too many updates of one element for a software adapter")
+        site = planner.fault(RuntimeError, "too many updates of one element for a software adapter")
 
     def core(source: Source, stores: Stores) -> Launch:
         groups = consecutive(axis, 1, rank - axis - 1)
@@ -187,4 +189,6 @@ def scatter(
             store(i, total);"""
         return _each(source, math.prod(x.shape), body)
 
-    return cast(Value, plan.kernel(plan.primitive, x.shape, dtype, core, operands, 0, may_be_cut))
+    return cast(
+        Value, planner.kernel(planner.primitive, x.shape, dtype, core, operands, 0, may_be_cut)
+    )

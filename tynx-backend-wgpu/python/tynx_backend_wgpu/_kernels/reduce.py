@@ -29,7 +29,7 @@ def _team_size(items: int) -> int:
     return next((size for size in (1, 8, 32, 64) if items <= 4 * size), _THREADS)
 
 
-def _across_team(total: str, combine: str, team: int, spacing: int) -> str:
+def across_team(total: str, combine: str, team: int, spacing: int) -> str:
     """Leave in each thread's `total` the combination over its team."""
     if team == 1:
         return ""
@@ -51,17 +51,17 @@ def _across_team(total: str, combine: str, team: int, spacing: int) -> str:
         }}"""
 
 
-def reduce(plan: Planner, operation: str, value: Value, axes: Sequence[int]) -> Value:
+def reduce(planner: Planner, operation: str, value: Value, axes: Sequence[int]) -> Value:
     """Combine the elements along `axes`, reading them in the order in which they lie."""
     order = values.memory_order(value)
     kept = [axis for axis in order if axis not in axes]
     innermost = next((axis for axis in reversed(order) if value.shape[axis] > 1), None)
     laid = values.permute(value, [*kept, *(axis for axis in order if axis in axes)])
-    result = reduce_last(plan, operation, laid, len(axes), innermost in axes)
+    result = reduce_last(planner, operation, laid, len(axes), innermost in axes)
     return values.permute(result, values.inverse(kept))
 
 
-def reduce_last(plan: Planner, operation: str, value: Value, rank: int, by_rows: bool) -> Value:
+def reduce_last(planner: Planner, operation: str, value: Value, rank: int, by_rows: bool) -> Value:
     """Combine along the last `rank` axes. `by_rows` says that they are innermost in memory too."""
     dtype, shape = value.dtype, value.shape[: len(value.shape) - rank]
     results, length = math.prod(shape), math.prod(value.shape[len(shape) :])
@@ -69,8 +69,8 @@ def reduce_last(plan: Planner, operation: str, value: Value, rank: int, by_rows:
         return values.constant(identity(operation, dtype), dtype, shape)
     if length == 1:
         return values.reshape(value, shape)
-    plan.check_count(results, length)
-    value = plan.widen(value)
+    planner.check_count(results, length)
+    value = planner.widen(value)
     form, groups = FORMS[value.dtype], consecutive(len(shape), rank)
     vector = form.itemsize == 4 and results * length >= VECTOR_THRESHOLD
     vector = vector and (length if by_rows else results) % 4 == 0
@@ -80,14 +80,14 @@ def reduce_last(plan: Planner, operation: str, value: Value, rank: int, by_rows:
         team = 1  # Members with equal factors would round alike, and their errors would add up.
     elif by_rows:
         team = _team_size(items)
-    elif length <= 32 or columns >= _THREADS * 2 * plan.adapter.units:
+    elif length <= 32 or columns >= _THREADS * 2 * planner.adapter.units:
         team = 1
     else:
         team = 8 if columns > 16 else 64
     per_group = _THREADS // team
     tiles, turns = ceil_div(columns, per_group), ceil_div(items, team)
     # Too few workgroups would idle most of the GPU, so they then share the length between them.
-    splits = min(4 * plan.adapter.units // tiles, turns // 8) if turns > 32 else 1
+    splits = min(4 * planner.adapter.units // tiles, turns // 8) if turns > 32 else 1
     splits = 1 if operation == "mul" and team == 1 else splits
     chunk = ceil_div(turns, max(splits, ceil_div(turns, _MAX_TURNS))) * team * step
     splits = ceil_div(length, chunk)
@@ -124,32 +124,46 @@ def reduce_last(plan: Planner, operation: str, value: Value, rank: int, by_rows:
                     total = {join}(total, {item});
                 }}
             }}
-            {_across_team("total", join, team, spacing)}
+            {across_team("total", join, team, spacing)}
             if ((member == 0u) & (column < {count})) {{
                 store(split * {count} + column, total);
             }}"""
         return source.launch(_THREADS, tiles * splits, main)
 
-    name = f"{plan.primitive}: reduce {results}×{length}"
-    result: Value = plan.kernel(
+    name = f"{planner.primitive}: reduce {results}×{length}"
+    result: Value = planner.kernel(
         name, (splits, *shape), value.dtype, core, [value], results * length
     )
     parts_last = values.permute(result, [*range(1, len(shape) + 1), 0])
-    return plan.cast(reduce_last(plan, operation, parts_last, 1, results == 1), dtype)
+    return planner.cast(reduce_last(planner, operation, parts_last, 1, results == 1), dtype)
 
 
-def first_extreme(plan: Planner, operation: str, value: Value, rank: int, by_rows: bool) -> Value:
+def first_extreme(
+    planner: Planner, operation: str, value: Value, rank: int, by_rows: bool
+) -> Value:
     """The flat position, as uint32, of the first maximum or minimum along the last axes."""
-    extreme = reduce_last(plan, operation, value, rank, by_rows)
+    extreme = reduce_last(planner, operation, value, rank, by_rows)
     extreme = values.reshape(extreme, (*extreme.shape, *[1] * rank))
     positions = values.counting(value.shape[len(value.shape) - rank :])
     nowhere = values.constant(greatest("uint32"), "uint32")
-    candidates = plan.apply("where", plan.apply("attains", value, extreme), positions, nowhere)
-    return reduce_last(plan, "minimum", candidates, rank, by_rows)
+    candidates = planner.apply(
+        "where", planner.apply("attains", value, extreme), positions, nowhere
+    )
+    return reduce_last(planner, "minimum", candidates, rank, by_rows)
+
+
+def _passes(stages: Sequence[tuple[str, str]]) -> list[list[int]]:
+    """The stages by position. Neighbours that do not need each other share a pass over the row."""
+    passes: list[list[int]] = []
+    for position, (_, expression) in enumerate(stages):
+        if not passes or any(f"s{earlier}" in expression for earlier in passes[-1]):
+            passes.append([])
+        passes[-1].append(position)
+    return passes
 
 
 def map_rows(
-    plan: Planner,
+    planner: Planner,
     operands: Sequence[Value],
     stages: Sequence[tuple[str, str]],
     result: str,
@@ -160,7 +174,7 @@ def map_rows(
     A stage is an operation and what it reduces. Expressions see the operands as x0, x1 …, the
     earlier stages as s0, s1 …, the row's length as n, and `number`.
     """
-    operands = plan.fit(*operands)
+    operands = planner.fit(*operands)
     shape = operands[0].shape
     rows, length = math.prod(shape[:-1]), shape[-1]
     width = 4 if length % 4 == 0 and rows * length >= VECTOR_THRESHOLD else 1
@@ -176,14 +190,22 @@ def map_rows(
         source.parts.append("fn add(a: f32, b: f32) -> f32 { return a + b; }")
         count, size = source.number(rows), source.number(length)
 
-        def over_row(expression: str, statement: str) -> str:
-            used = [(i, read) for i, read in enumerate(readers) if f"x{i}" in expression]
-            each = [re.sub(r"\bx\d", rf"\g<0>{lane}", expression) for lane in lanes]
+        def over_row(statements: dict[str, str]) -> str:
+            """One pass, which runs each statement on the `y` of its expression."""
+            used = [
+                (i, read)
+                for i, read in enumerate(readers)
+                if f"x{i}" in "".join(statements.values())
+            ]
+            blocks = []
+            for statement, expression in statements.items():
+                each = [re.sub(r"\bx\d", rf"\g<0>{lane}", expression) for lane in lanes]
+                y = f"vec4({', '.join(each)})" if width == 4 else each[0]
+                blocks.append(f"{{ let y = {y}; {statement} }}")
             return f"""
                 for (var r = member * {width}u; r < {size}; r += {team * width}u) {{
                     {" ".join(f"let x{i} = {read}(row, r);" for i, read in used)}
-                    let y = {f"vec4({', '.join(each)})" if width == 4 else each[0]};
-                    {statement}
+                    {" ".join(blocks)}
                 }}"""
 
         main = f"""
@@ -192,17 +214,21 @@ def map_rows(
             let row = min(wanted, {count} - 1u);
             let n = f32({size});
             let number = {source.constant(words_of(number, "float32"), "float32")};"""
-        for position, (operation, expression) in enumerate(stages):
-            total = f"s{position}"
-            # A NaN that `max` drops comes back in the sum that always follows.
-            combine, start = {"add": ("add", "0.0f"), "maximum": ("max", "-infinity_f32()")}[
-                operation
-            ]
-            steps = " ".join(f"{total} = {combine}({total}, y{lane});" for lane in lanes)
-            main += "\nworkgroupBarrier();" if position and team > 1 else ""
-            main += f"\nvar {total} = {start};{over_row(expression, steps)}"
-            main += _across_team(total, combine, team, 1)
-        main += f"\nif (wanted < {count}) {{{over_row(result, f'store(row * {size} + r, y);')}}}"
+        for together in _passes(stages):
+            statements, joins = {}, ""
+            for position in together:
+                total, (operation, expression) = f"s{position}", stages[position]
+                # A NaN that `max` drops comes back in the sum that always follows.
+                combine, start = (
+                    ("add", "0.0f") if operation == "add" else ("max", "-infinity_f32()")
+                )
+                steps = " ".join(f"{total} = {combine}({total}, y{lane});" for lane in lanes)
+                statements[steps] = expression
+                main += f"\nvar {total} = {start};"
+                joins += "\nworkgroupBarrier();" if position and team > 1 else ""
+                joins += across_team(total, combine, team, 1)
+            main += over_row(statements) + joins
+        main += f"\nif (wanted < {count}) {{{over_row({f'store(row * {size} + r, y);': result})}}}"
         return source.launch(_THREADS, ceil_div(rows, _THREADS // team), main)
 
-    return plan.kernel(plan.primitive, shape, "float32", core, operands, 4 * rows * length)
+    return planner.kernel(planner.primitive, shape, "float32", core, operands, 4 * rows * length)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .._dtypes import FORMS
 from .._planner import Stores
 from .._source import Groups, Source, loads_vectors
-from .._values import Load
+from .._values import Load, is_half
 from . import ceil_div
 
 
@@ -28,6 +28,8 @@ class Tile(NamedTuple):
     threads: int
     speed: float = 1.0
     """Its arithmetic rate on a busy GPU, relative to the best float32 tile's."""
+    stages: int = 1
+    """With two, the next operands go into shared memory while these are multiplied."""
 
     def groups(self, problem: Problem, chunk: int) -> int:
         """The workgroups of a product whose depth is split into chunks."""
@@ -53,15 +55,17 @@ class Operand(NamedTuple):
 
         return cls(load, groups, distance(2) < distance(1))
 
-    def define_fetch(self, source: Source, name: str, ragged: bool) -> None:
+    def define_fetch(self, source: Source, name: str, ragged: bool, half: bool = False) -> None:
         """Define `name(batch, side, k)`: four elements, zero beyond the depth if `ragged`.
 
-        Beyond its side it repeats the edge, since those results are never stored.
+        Beyond its side it repeats the edge, since those results are never stored. With `half`,
+        float16 memory is not widened.
         """
         sizes = [math.prod(self.load.shape[axis] for axis in axes) for axes in self.groups]
-        vector, wgsl = 1 + self.along_depth, FORMS[self.load.dtype].wgsl
+        half = half and is_half(self.load)
+        vector, wgsl = 1 + self.along_depth, "f16" if half else FORMS[self.load.dtype].wgsl
         whole = sizes[vector] % 4 == 0
-        read = source.reader(self.load, self.groups, vector if whole else None)
+        read = source.reader(self.load, self.groups, vector if whole else None, half)
         last = [source.number(sizes[g] - (4 if whole and g == vector else 1)) for g in (1, 2)]
 
         def element(side: str, k: str, zero: str) -> str:
@@ -101,25 +105,36 @@ def locate(source: Source, problem: Problem, tile: Tile, chunk: int) -> str:
     """WGSL that finds a workgroup's matrix, corner and range of depth."""
     across = source.number(ceil_div(problem.columns, tile.columns))
     down, batches = source.number(ceil_div(problem.rows, tile.rows)), source.number(problem.batch)
+    row, column = f"group / {across} % {down}", f"group % {across}"
+    # Neighbours take the shorter side, whose operand then stays in the cache.
+    if problem.columns > problem.rows:
+        row, column = f"group % {down}", f"group / {down} % {across}"
     return f"""
-        let a_corner = group / {across} % {down} * {tile.rows}u;
-        let b_corner = group % {across} * {tile.columns}u;
+        let a_corner = {row} * {tile.rows}u;
+        let b_corner = {column} * {tile.columns}u;
         let matrix_index = group / {across} / {down};
         let batch = matrix_index % {batches};
         let first = matrix_index / {batches} * {source.number(chunk)};
         let end = min(first + {source.number(chunk)}, {source.number(problem.depth)});"""
 
 
-def pipelined(fetches: list[str], writes: list[str], multiply: str, tile: Tile) -> str:
-    """The loop over the depth. The next tile is fetched, at {k}, while this one is multiplied."""
+def pipelined(
+    fetches: list[str], writes: list[str], multiply: str, step: int, stages: int = 1
+) -> str:
+    """The loop from `first` to `end`. The next tile is fetched, at {k}, during `multiply`.
+
+    `writes` and `multiply` see which `stage` of shared memory is theirs.
+    """
+    begin = " ".join(f"var next{n} = {code.format(k='first')};" for n, code in enumerate(fetches))
+    fetch = " ".join(f"next{n} = {code.format(k='k')};" for n, code in enumerate(fetches))
+    # With two stages, the next turn's barrier comes before this stage is written again.
     return f"""
-        {" ".join(f"var next{n} = {code.format(k='first')};" for n, code in enumerate(fetches))}
-        for (var k = first + {tile.depth}u; k < end + {tile.depth}u; k += {tile.depth}u) {{
+        {begin}
+        for (var k = first + {step}u; k < end + {step}u; k += {step}u) {{
+            let stage = k / {step}u % {stages}u;
             {" ".join(write.format(f"next{n}") for n, write in enumerate(writes))}
             workgroupBarrier();
-            if (k < end) {{
-                {" ".join(f"next{n} = {code.format(k='k')};" for n, code in enumerate(fetches))}
-            }}
+            if (k < end) {{ {fetch} }}
             {multiply}
-            workgroupBarrier();
+            {"workgroupBarrier();" if stages == 1 else ""}
         }}"""

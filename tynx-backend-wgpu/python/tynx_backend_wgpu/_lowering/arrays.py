@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _values as values
+from .._dtypes import packing_of
 from .._kernels import order
 from .._kernels.reduce import first_extreme, reduce
 from .._planner import Planner
@@ -16,32 +17,45 @@ from .._values import Affine, Load, Shape, Term, Value
 _OPERATIONS = {"set": None, "add": "add", "mul": "mul", "max": "maximum", "min": "minimum"}
 
 
-def _flip(plan: Planner, x: Value, axes: Shape) -> Value:
+def flip(planner: Planner, x: Value, axes: Shape) -> Value:
     starts = [(size - 1) * (axis in axes) for axis, size in enumerate(x.shape)]
     return values.select(x, starts, x.shape, [-1 if a in axes else 1 for a in range(len(starts))])
 
 
-def _slice_assign(plan: Planner, x: Value, update: Value, starts: Shape, steps: Shape) -> Value:
+def _slice_assign(planner: Planner, x: Value, update: Value, starts: Shape, steps: Shape) -> Value:
     if update.shape == x.shape:
         return update
-    result = plan.target(x, values.memory_order(x))
-    plan.store((result, x))
-    plan.store((values.select(result, starts, update.shape, steps), update))
+    if isinstance(x, Term) and x.words and not any(x.words) and set(steps) == {1}:
+        # The gradient of a slice. As padding it stays lazy, and several are added in one kernel.
+        after = tuple(
+            n - start - size for n, start, size in zip(x.shape, starts, update.shape, strict=True)
+        )
+        return _pad(planner, update, starts, after, 0)
+    result = planner.target(x, values.memory_order(x))
+    planner.store((result, x))
+    planner.store((values.select(result, starts, update.shape, steps), update))
     return result
 
 
-def _concat(plan: Planner, *parts: Value, axis: int) -> Value:
+def concat(planner: Planner, *parts: Value, axis: int) -> Value:
+    if len(parts) == 1:
+        return parts[0]
     shape = values.replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
     layout = values.memory_order(max(parts, key=lambda part: part.shape[axis]))
-    result, start = plan.target(values.constant(0, parts[0].dtype, shape), layout), 0
+    result, start = planner.target(values.constant(0, parts[0].dtype, shape), layout), 0
     for part in parts:
-        plan.store((values.narrow(result, axis, start, part.shape[axis]), part))
+        planner.store((values.narrow(result, axis, start, part.shape[axis]), part))
         start += part.shape[axis]
     return result
 
 
-def _reduce(operation: str, plan: Planner, x: Value, axes: Shape, keepdims: bool) -> Value:
-    result = reduce(plan, operation, x, axes)
+def _reduce(operation: str, planner: Planner, x: Value, axes: Shape, keepdims: bool) -> Value:
+    # Results that repeat along a broadcast axis are computed once.
+    distinct = values.unbroadcast(x).shape
+    sizes = tuple((x.shape if axis in axes else distinct)[axis] for axis in range(len(distinct)))
+    part = x if sizes == x.shape else values.select(x, [0] * len(sizes), sizes, [1] * len(sizes))
+    shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+    result = values.expand(reduce(planner, operation, part, axes), shape)
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     return values.reshape(result, kept) if keepdims else result
 
@@ -52,98 +66,113 @@ def axis_last(x: Value, axis: int) -> tuple[Value, Shape]:
     return values.permute(x, turn), turn
 
 
-def _position(operation: str, plan: Planner, x: Value, axis: int) -> Value:
+def _position(operation: str, planner: Planner, x: Value, axis: int) -> Value:
     by_rows = values.memory_order(x)[-1] == axis
     laid, turn = axis_last(x, axis)
-    positions = first_extreme(plan, operation, laid, 1, by_rows)
-    return plan.cast(values.permute(positions, values.inverse(turn[:-1])), "int64")
+    positions = first_extreme(planner, operation, laid, 1, by_rows)
+    return planner.cast(values.permute(positions, values.inverse(turn[:-1])), "int64")
 
 
-def _cumsum(plan: Planner, x: Value, axis: int) -> Value:
-    laid, turn = axis_last(plan.widen(x), axis)
-    return plan.cast(values.permute(order.running_sum(plan, laid), values.inverse(turn)), x.dtype)
+def _cumsum(planner: Planner, x: Value, axis: int) -> Value:
+    laid, turn = axis_last(planner.widen(x), axis)
+    return planner.cast(
+        values.permute(order.running_sum(planner, laid), values.inverse(turn)), x.dtype
+    )
 
 
-def _argsort(plan: Planner, x: Value, axis: int, descending: bool) -> Value:
+def _argsort(planner: Planner, x: Value, axis: int, descending: bool) -> Value:
     laid, turn = axis_last(x, axis)
-    positions = order.sorting_order(plan, laid, descending)
-    return plan.cast(values.permute(positions, values.inverse(turn)), "int64")
+    positions = order.sorting_order(planner, laid, descending)
+    return planner.cast(values.permute(positions, values.inverse(turn)), "int64")
 
 
-def _checked(plan: Planner, indices: Value, size: int) -> Load:
+def _checked(planner: Planner, indices: Value, size: int) -> Load:
     """The indices as uint32. One that is out of range is reported, and becomes zero."""
-    plan.check_count(size)
-    site = plan.fault(IndexError, f"index {{value}} is out of range for an axis of size {size}")
+    planner.check_count(size)
+    site = planner.fault(IndexError, f"index {{value}} is out of range for an axis of size {size}")
     code = "select({0}.x, 0u, report(({0}.y != 0u) | ({0}.x >= {1}), {2}, {0}))"
-    return plan.checked(plan.term(code, "uint32", indices, values.constant(size, "uint32"), site))
+    return planner.checked(
+        planner.term(code, "uint32", indices, values.constant(size, "uint32"), site)
+    )
 
 
-def _look_up(plan: Planner, x: Value, indices: Value, axis: int, shape: Shape) -> Value:
+def look_up(planner: Planner, x: Value, indices: Value, axis: int, shape: Shape) -> Value:
     """`indices` broadcasts to `shape`, which is that of `x` with `axis` replaced by any axes."""
     if 0 in x.shape:
         return values.constant(0, x.dtype, shape)
-    table = plan.plain(x)
+    table = planner.plain(x)
     offset, strides = table.address
     rest = values.replaced(strides, axis, *[0] * (len(shape) - len(strides) + 1))
     base = Load(shape, "uint32", None, Affine(offset, rest))
     stride = values.constant(strides[axis] % 2**32, "uint32", shape)
     operands = [base, values.expand(indices, shape), stride]
-    return Term(shape, x.dtype, "{memory}[{0} + {1} * {2}]", operands, table.slot)
+    read = packing_of(x.dtype, table.slot.packing if table.slot else "").one
+    return Term(
+        shape, x.dtype, read.replace("{address}", "({0} + {1} * {2})"), operands, table.slot
+    )
 
 
-def _gather(plan: Planner, x: Value, indices: Value, axis: int) -> Value:
-    return _look_up(plan, x, _checked(plan, indices, x.shape[axis]), axis, indices.shape)
+def _gather(planner: Planner, x: Value, indices: Value, axis: int) -> Value:
+    return look_up(planner, x, _checked(planner, indices, x.shape[axis]), axis, indices.shape)
 
 
-def _take(plan: Planner, x: Value, indices: Value, axis: int) -> Value:
+def _take(planner: Planner, x: Value, indices: Value, axis: int) -> Value:
     shape = values.replaced(x.shape, axis, *indices.shape)
-    checked = _checked(plan, indices, x.shape[axis])
+    checked = _checked(planner, indices, x.shape[axis])
     if 0 in shape:
         return values.constant(0, x.dtype, shape)
     placed = values.reshape(checked, (*indices.shape, *[1] * (len(x.shape) - axis - 1)))
-    return _look_up(plan, x, placed, axis, shape)
+    return look_up(planner, x, placed, axis, shape)
 
 
 def _scatter(
-    plan: Planner, x: Value, indices: Value, updates: Value, axis: int, reduce: str
+    planner: Planner, x: Value, indices: Value, updates: Value, axis: int, reduce: str
 ) -> Value:
-    checked = _checked(plan, indices, x.shape[axis])
+    checked = _checked(planner, indices, x.shape[axis])
     if 0 in x.shape or 0 in updates.shape:
         return x
     operation = _OPERATIONS[reduce]
-    result = order.scatter(plan, plan.widen(x), checked, plan.widen(updates), axis, operation)
-    return plan.cast(result, x.dtype)
+    if updates.shape[axis] == 1:
+        # As in the gradient of a loss, which then needs no array of mostly zeros.
+        positions = values.counting((x.shape[axis], *[1] * (len(x.shape) - axis - 1)))
+        updates = planner.plain(updates)
+        changed = planner.apply(operation, x, updates) if operation else updates
+        return planner.apply("where", planner.apply("eq", checked, positions), changed, x)
+    result = order.scatter(
+        planner, planner.widen(x), checked, planner.widen(updates), axis, operation
+    )
+    return planner.cast(result, x.dtype)
 
 
-def _index_add(plan: Planner, x: Value, indices: Value, updates: Value, axis: int) -> Value:
+def _index_add(planner: Planner, x: Value, indices: Value, updates: Value, axis: int) -> Value:
     size, count, after = x.shape[axis], indices.shape[0], [1] * (len(x.shape) - axis - 1)
     if 0 in x.shape or size > 4:
-        placed = plan.reshape(indices, (*[1] * axis, count, *after))
-        return _scatter(plan, x, placed, updates, axis, "add")
+        placed = planner.reshape(indices, (*[1] * axis, count, *after))
+        return _scatter(planner, x, placed, updates, axis, "add")
     # With so few targets each has a long list of updates, which a reduction sums in parallel.
-    chosen = values.reshape(_checked(plan, indices, size), (count, *after))
-    matches = plan.apply("eq", chosen, values.counting((size, 1, *after)))
-    spread = plan.reshape(plan.widen(updates), values.replaced(x.shape, axis, 1, count))
-    terms = plan.apply("where", matches, spread, values.constant(0, spread.dtype))
-    total = plan.apply("add", plan.widen(x), reduce(plan, "add", terms, [axis + 1]))
-    return plan.cast(total, x.dtype)
+    chosen = values.reshape(_checked(planner, indices, size), (count, *after))
+    matches = planner.apply("eq", chosen, values.counting((size, 1, *after)))
+    spread = planner.reshape(planner.widen(updates), values.replaced(x.shape, axis, 1, count))
+    terms = planner.apply("where", matches, spread, values.constant(0, spread.dtype))
+    total = planner.apply("add", planner.widen(x), reduce(planner, "add", terms, [axis + 1]))
+    return planner.cast(total, x.dtype)
 
 
-def _pad(plan: Planner, x: Value, before: Shape, after: Shape, value: float) -> Value:
+def _pad(planner: Planner, x: Value, before: Shape, after: Shape, value: float) -> Value:
     if math.prod(x.shape) == 0:
         shape = tuple(map(sum, zip(before, x.shape, after, strict=True)))
         return values.constant(value, x.dtype, shape)
-    return values.pad(plan.plain(x), before, after, value)
+    return values.pad(planner.plain(x), before, after, value)
 
 
 LOWERINGS: dict[str, Callable[..., Any]] = {
-    "reshape": lambda plan, x, shape: plan.reshape(x, tuple(shape)),
-    "permute": lambda plan, x, axes: values.permute(x, axes),
-    "expand": lambda plan, x, shape: plan.expand(x, tuple(shape)),
-    "flip": _flip,
-    "slice": lambda plan, x, starts, sizes, steps: values.select(x, starts, tuple(sizes), steps),
+    "reshape": lambda planner, x, shape: planner.reshape(x, tuple(shape)),
+    "permute": lambda planner, x, axes: values.permute(x, axes),
+    "expand": lambda planner, x, shape: planner.expand(x, tuple(shape)),
+    "flip": flip,
+    "slice": lambda planner, x, starts, sizes, steps: values.select(x, starts, tuple(sizes), steps),
     "slice_assign": _slice_assign,
-    "concat": _concat,
+    "concat": concat,
     "pad": _pad,
     "sum": functools.partial(_reduce, "add"),
     "prod": functools.partial(_reduce, "mul"),

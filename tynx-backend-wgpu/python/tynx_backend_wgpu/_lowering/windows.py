@@ -48,16 +48,16 @@ def _channels_first(x: Value) -> Value:
     return values.permute(x, [0, len(x.shape) - 1, *range(1, len(x.shape) - 1)])
 
 
-def _image(plan: Planner, x: Value) -> Load:
+def _image(planner: Planner, x: Value) -> Load:
     """[n, *size, c], with the channels side by side in memory."""
-    x = _channels_last(plan.widen(x))
+    x = _channels_last(planner.widen(x))
     if (
         isinstance(x, Load)
         and values.is_plain(x)
         and (x.address.strides[-1] == 1 or x.shape[-1] == 1)
     ):
         return x
-    return plan.row_major(x)
+    return planner.row_major(x)
 
 
 def _windows(image: Load, sweeps: Sequence[Sweep], fill: float = 0) -> Load:
@@ -73,12 +73,12 @@ def _windows(image: Load, sweeps: Sequence[Sweep], fill: float = 0) -> Load:
     return values.gathered(image, shape, positions, fill)
 
 
-def _whole_vectors(plan: Planner, x: Value, groups: int) -> Value:
+def _whole_vectors(planner: Planner, x: Value, groups: int) -> Value:
     """Pad axis 1 with zeros to a multiple of four, if the channels can then be read as vectors."""
     if groups > 1 or x.shape[1] < 3 or x.shape[1] % 4 == 0:
         return x
     after = [-size % 4 if axis == 1 else 0 for axis, size in enumerate(x.shape)]
-    return values.pad(plan.plain(x), [0] * len(after), after, 0)
+    return values.pad(planner.plain(x), [0] * len(after), after, 0)
 
 
 def _is_thin(groups: int, inputs: int, outputs: int) -> bool:
@@ -86,46 +86,54 @@ def _is_thin(groups: int, inputs: int, outputs: int) -> bool:
     return groups > 1 and inputs * outputs < 64
 
 
-def _pack(plan: Planner, filters: Value) -> Load:
+def _pack(planner: Planner, filters: Value) -> Load:
     """Lay [groups, outputs, inputs, *taps] out so that the outputs are side by side."""
     turn = [*range(3, len(filters.shape)), 2, 0, 1]
-    packed = plan.row_major(values.permute(plan.widen(filters), turn))
-    return plan.plain(values.permute(packed, values.inverse(turn)))
+    packed = planner.row_major(values.permute(planner.widen(filters), turn))
+    return planner.plain(values.permute(packed, values.inverse(turn)))
 
 
-def _correlate(plan: Planner, windows: Value, filters: Value) -> Value:
+def _correlate(planner: Planner, windows: Value, filters: Value) -> Value:
     """[n, *windows, groups * inputs, *taps] by [groups, outputs, inputs, *taps], channels last."""
     groups, outputs, inputs, *taps = filters.shape
     d = len(taps)
     places = windows.shape[: d + 1]
     if _is_thin(groups, inputs, outputs):
         spread = values.reshape(windows, (*places, groups, 1, inputs, *taps))
-        result = reduce_last(plan, "add", plan.apply("mul", spread, filters), d + 1, False)
+        result = reduce_last(planner, "add", planner.apply("mul", spread, filters), d + 1, False)
     else:
         split = values.reshape(windows, (*places, groups, inputs, *taps))
         a = values.permute(split, [d + 1, *range(d + 1), *range(d + 3, 2 * d + 3), d + 2])
         b = values.permute(filters, [0, 1, *range(3, d + 3), 2])
-        result = values.permute(gemm(plan, a, b, 1, d + 1), [*range(1, d + 2), 0, d + 2])
-    return plan.reshape(result, (*places, groups * outputs))
+        result = values.permute(gemm(planner, a, b, 1, d + 1), [*range(1, d + 2), 0, d + 2])
+    return planner.reshape(result, (*places, groups * outputs))
 
 
-def _by_group(plan: Planner, weight: Value, groups: int) -> Value:
-    return plan.reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
+def _by_group(planner: Planner, weight: Value, groups: int) -> Value:
+    return planner.reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
 
 
-def _conv(
-    plan: Planner, x: Value, weight: Value, bias: Value | None = None, *, groups: int, **how: Shape
+def conv(
+    planner: Planner,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    groups: int,
+    **how: Shape,
 ) -> Value:
     sweeps = _sweeps(x.shape[2:], weight.shape[2:], **how)
     shape = (x.shape[0], *(sweep.windows for sweep in sweeps), weight.shape[0])
-    y: Value = values.constant(0, plan.widen(x).dtype, shape)
+    y: Value = values.constant(0, planner.widen(x).dtype, shape)
     if 0 not in x.shape:
-        image = _image(plan, _whole_vectors(plan, x, groups))
-        filters = _pack(plan, _by_group(plan, _whole_vectors(plan, weight, groups), groups))
-        y = _correlate(plan, _windows(image, sweeps), filters)
+        image = _image(planner, _whole_vectors(planner, x, groups))
+        filters = _pack(
+            planner, _by_group(planner, _whole_vectors(planner, weight, groups), groups)
+        )
+        y = _correlate(planner, _windows(image, sweeps), filters)
     if bias is not None:
-        y = plan.apply("add", y, plan.widen(bias))
-    return plan.cast(_channels_first(y), x.dtype)
+        y = planner.apply("add", y, planner.widen(bias))
+    return planner.cast(_channels_first(y), x.dtype)
 
 
 class Phase(NamedTuple):
@@ -151,7 +159,7 @@ def _phases(size: int, forward: Sweep) -> list[Phase]:
 
 
 def _transposed(
-    plan: Planner,
+    planner: Planner,
     shape: Shape,
     dtype: str,
     forward: Sequence[Sweep],
@@ -162,7 +170,7 @@ def _transposed(
     Within a phase it is an ordinary sweep over the result's gradient, so no product is wasted.
     `collect` gets that sweep, and a function that picks the phase's taps from the last axes.
     """
-    result = plan.fresh(shape, dtype)
+    result = planner.fresh(shape, dtype)
     for phases in itertools.product(*map(_phases, shape[1:-1], forward)):
         sweeps = [phase.sweep for phase in phases]
 
@@ -175,37 +183,39 @@ def _transposed(
         sizes = (shape[0], *(sweep.windows for sweep in sweeps), shape[-1])
         reached = all(sweep.taps for sweep in sweeps)
         part = (
-            plan.cast(collect(sweeps, pick), dtype) if reached else values.constant(0, dtype, sizes)
+            planner.cast(collect(sweeps, pick), dtype)
+            if reached
+            else values.constant(0, dtype, sizes)
         )
         if sizes == shape:
             return _channels_first(part)
         starts, steps = [phase.first for phase in phases], [sweep.stride for sweep in forward]
-        plan.store((values.select(result, [0, *starts, 0], sizes, [1, *steps, 1]), part))
+        planner.store((values.select(result, [0, *starts, 0], sizes, [1, *steps, 1]), part))
     return _channels_first(result)
 
 
 def _conv_input_grad(
-    plan: Planner, g: Value, weight: Value, groups: int, size: Shape, **how: Shape
+    planner: Planner, g: Value, weight: Value, groups: int, size: Shape, **how: Shape
 ) -> Value:
     shape = (g.shape[0], *size, weight.shape[1] * groups)
     if 0 in g.shape:
         return _channels_first(values.constant(0, g.dtype, shape))
-    image, grouped = _image(plan, g), _by_group(plan, weight, groups)
-    filters = _pack(plan, values.permute(grouped, [0, 2, 1, *range(3, len(grouped.shape))]))
+    image, grouped = _image(planner, g), _by_group(planner, weight, groups)
+    filters = _pack(planner, values.permute(grouped, [0, 2, 1, *range(3, len(grouped.shape))]))
 
     def collect(sweeps: list[Sweep], pick: Callable[[Value], Value]) -> Value:
-        return _correlate(plan, _windows(image, sweeps), pick(filters))
+        return _correlate(planner, _windows(image, sweeps), pick(filters))
 
-    return _transposed(plan, shape, g.dtype, _sweeps(size, weight.shape[2:], **how), collect)
+    return _transposed(planner, shape, g.dtype, _sweeps(size, weight.shape[2:], **how), collect)
 
 
 def _conv_weight_grad(
-    plan: Planner, g: Value, x: Value, groups: int, kernel: Shape, **how: Shape
+    planner: Planner, g: Value, x: Value, groups: int, kernel: Shape, **how: Shape
 ) -> Value:
     d, channels = len(kernel), x.shape[1] // groups
     if 0 in x.shape or 0 in g.shape:
         return values.constant(0, x.dtype, (g.shape[1], channels, *kernel))
-    image = _image(plan, _whole_vectors(plan, x, groups))
+    image = _image(planner, _whole_vectors(planner, x, groups))
     windows = _windows(image, _sweeps(x.shape[2:], kernel, **how))
     places, inputs, outputs = (
         windows.shape[: d + 1],
@@ -213,7 +223,7 @@ def _conv_weight_grad(
         g.shape[1] // groups,
     )
     # Both become [groups, …, n, *windows], with the sum running over the last axes.
-    a = values.reshape(_image(plan, g), (*places, groups, outputs))
+    a = values.reshape(_image(planner, g), (*places, groups, outputs))
     a = values.permute(a, [d + 1, d + 2, *range(d + 1)])
     b = values.reshape(windows, (*places, groups, inputs, *kernel))
     b = values.permute(b, [d + 1, *range(d + 3, 2 * d + 3), d + 2, *range(d + 1)])
@@ -221,65 +231,74 @@ def _conv_weight_grad(
         a = values.reshape(a, (groups, outputs, *[1] * (d + 1), *places))
         b = values.reshape(b, (groups, 1, *kernel, inputs, *places))
         turn = [*range(2, d + 2), 1, d + 2, 0]
-        products = values.permute(plan.apply("mul", a, b), [*turn, *range(d + 3, 2 * d + 4)])
+        products = values.permute(planner.apply("mul", a, b), [*turn, *range(d + 3, 2 * d + 4)])
         result = values.permute(
-            reduce_last(plan, "add", products, d + 1, False), values.inverse(turn)
+            reduce_last(planner, "add", products, d + 1, False), values.inverse(turn)
         )
     else:
-        result = gemm(plan, a, b, 1, d + 1)
-    result = _channels_first(plan.reshape(result, (g.shape[1], *kernel, inputs)))
-    return plan.cast(values.narrow(result, 1, 0, channels), x.dtype)
+        result = gemm(planner, a, b, 1, d + 1)
+    result = _channels_first(planner.reshape(result, (g.shape[1], *kernel, inputs)))
+    return planner.cast(values.narrow(result, 1, 0, channels), x.dtype)
 
 
-def _pool_windows(plan: Planner, x: Value, fill: float, kernel: Shape, **how: Shape) -> Value:
+def _pool_windows(planner: Planner, x: Value, fill: float, kernel: Shape, **how: Shape) -> Value:
     """Pooling reads its input where it lies: a change of layout would cost as much as it does."""
-    image = plan.plain(_channels_last(plan.widen(x)))
+    image = planner.plain(_channels_last(planner.widen(x)))
     return _windows(image, _sweeps(x.shape[2:], kernel, **how), fill)
 
 
-def _max_pool(plan: Planner, x: Value, kernel: Shape, **how: Shape) -> Value:
-    windows = _pool_windows(plan, x, least(x.dtype), kernel, **how)
-    result = reduce_last(plan, "maximum", windows, len(kernel), False)
-    return plan.cast(_channels_first(result), x.dtype)
+def _max_pool(planner: Planner, x: Value, kernel: Shape, **how: Shape) -> Value:
+    windows = _pool_windows(planner, x, least(x.dtype), kernel, **how)
+    result = reduce_last(planner, "maximum", windows, len(kernel), False)
+    return planner.cast(_channels_first(result), x.dtype)
 
 
-def _share(plan: Planner, total: Value, kernel: Shape) -> Value:
-    return plan.apply("div", total, values.constant(math.prod(kernel), total.dtype))
+def _share(planner: Planner, total: Value, kernel: Shape) -> Value:
+    return planner.apply("div", total, values.constant(math.prod(kernel), total.dtype))
 
 
-def _avg_pool(plan: Planner, x: Value, kernel: Shape, **how: Shape) -> Value:
-    total = reduce_last(plan, "add", _pool_windows(plan, x, 0, kernel, **how), len(kernel), False)
-    return plan.cast(_channels_first(_share(plan, total, kernel)), x.dtype)
+def _avg_pool(planner: Planner, x: Value, kernel: Shape, **how: Shape) -> Value:
+    total = reduce_last(
+        planner, "add", _pool_windows(planner, x, 0, kernel, **how), len(kernel), False
+    )
+    return planner.cast(_channels_first(_share(planner, total, kernel)), x.dtype)
 
 
-def _max_pool_backward(plan: Planner, g: Value, x: Value, kernel: Shape, **how: Shape) -> Value:
-    windows, d = _pool_windows(plan, x, least(x.dtype), kernel, **how), len(kernel)
-    winners, image = plan.plain(first_extreme(plan, "maximum", windows, d, False)), _image(plan, g)
+def _max_pool_backward(planner: Planner, g: Value, x: Value, kernel: Shape, **how: Shape) -> Value:
+    windows, d = _pool_windows(planner, x, least(x.dtype), kernel, **how), len(kernel)
+    winners, image = (
+        planner.plain(first_extreme(planner, "maximum", windows, d, False)),
+        _image(planner, g),
+    )
 
     def collect(sweeps: list[Sweep], pick: Callable[[Value], Value]) -> Value:
-        won = plan.apply("eq", _windows(winners, sweeps), pick(values.counting(kernel)))
-        terms = plan.apply("where", won, _windows(image, sweeps), values.constant(0, image.dtype))
-        return reduce_last(plan, "add", terms, d, False)
+        won = planner.apply("eq", _windows(winners, sweeps), pick(values.counting(kernel)))
+        terms = planner.apply(
+            "where", won, _windows(image, sweeps), values.constant(0, image.dtype)
+        )
+        return reduce_last(planner, "add", terms, d, False)
 
     forward = _sweeps(x.shape[2:], kernel, **how)
-    return _transposed(plan, _channels_last(x).shape, x.dtype, forward, collect)
+    return _transposed(planner, _channels_last(x).shape, x.dtype, forward, collect)
 
 
-def _avg_pool_backward(plan: Planner, g: Value, kernel: Shape, size: Shape, **how: Shape) -> Value:
-    image, forward = _image(plan, g), _sweeps(size, kernel, **how)
+def _avg_pool_backward(
+    planner: Planner, g: Value, kernel: Shape, size: Shape, **how: Shape
+) -> Value:
+    image, forward = _image(planner, g), _sweeps(size, kernel, **how)
     if all(sweep.windows == 1 for sweep in forward):
         # With one window the stride means nothing, and a stride of 1 has a single phase.
         forward = [sweep._replace(stride=1) for sweep in forward]
 
     def collect(sweeps: list[Sweep], pick: Callable[[Value], Value]) -> Value:
-        total = reduce_last(plan, "add", _windows(image, sweeps), len(kernel), False)
-        return _share(plan, total, kernel)
+        total = reduce_last(planner, "add", _windows(image, sweeps), len(kernel), False)
+        return _share(planner, total, kernel)
 
-    return _transposed(plan, (g.shape[0], *size, g.shape[1]), g.dtype, forward, collect)
+    return _transposed(planner, (g.shape[0], *size, g.shape[1]), g.dtype, forward, collect)
 
 
 LOWERINGS: dict[str, Callable[..., Any]] = {
-    "conv": _conv,
+    "conv": conv,
     "conv_input_grad": _conv_input_grad,
     "conv_weight_grad": _conv_weight_grad,
     "max_pool": _max_pool,

@@ -1,6 +1,11 @@
 // Functions for both float types. FLOAT stands for f32 or f64, and TERMS for the length of series
 // that its precision needs. A GPU's own functions are too coarse, and undefined at the edges.
 
+// Under fast math x == x is always true, so comparisons ask the bits too.
+fn ordered_FLOAT(a: FLOAT, b: FLOAT) -> bool {
+    return !(is_nan_FLOAT(a) | is_nan_FLOAT(b));
+}
+
 fn maximum_FLOAT(a: FLOAT, b: FLOAT) -> FLOAT {
     return select(select(b, a, a > b), a + b, is_nan_FLOAT(a) | is_nan_FLOAT(b));
 }

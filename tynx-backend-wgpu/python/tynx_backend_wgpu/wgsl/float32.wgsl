@@ -1,6 +1,7 @@
-// A call keeps the compiler from folding the bits into a literal, which may not be NaN.
+// p[0].z is a zero that no compiler can see. Fast math, which Metal always has on, may take any
+// arithmetic on a constant infinity or NaN to be unreachable.
 fn from_bits(bits: u32) -> f32 {
-    return bitcast<f32>(bits);
+    return bitcast<f32>(bits | p[0].z);
 }
 
 // Drivers may assume that floats are finite, so these look at the bits.

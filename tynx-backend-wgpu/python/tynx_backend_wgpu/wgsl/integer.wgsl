@@ -114,6 +114,13 @@ fn f32_from_int64(a: vec2<u32>) -> f32 {
     return select(size, -size, is_negative64(a));
 }
 
+// Each int is four signed bytes.
+fn dot_bytes(x: i32, y: vec4<i32>) -> vec4<i32> {
+    let a = bitcast<u32>(x);
+    let b = bitcast<vec4<u32>>(y);
+    return vec4(dot4I8Packed(a, b.x), dot4I8Packed(a, b.y), dot4I8Packed(a, b.z), dot4I8Packed(a, b.w));
+}
+
 // Records the first failed check of a run.
 fn report(failed: bool, site: u32, value: vec2<u32>) -> bool {
     if (failed) {

@@ -1,14 +1,17 @@
-"""From steps to a native program: generate the kernels, compile the new ones, and share memory."""
+"""From steps to a native schedule: generate the kernels, compile the new ones, and share memory."""
 
 from __future__ import annotations
 
 import bisect
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import islice
 from typing import NoReturn
 
 from . import _native
+from ._adapter import MAX_SECONDS
 from ._kernels.pointwise import pointwise
 from ._planner import Fault, Step
 from ._source import Launch, Source
@@ -17,6 +20,8 @@ from ._values import Slot
 _MAX_KERNELS = 4096
 _SPECIALISE_FROM = 1 << 15
 """The work below which a kernel's speed matters less than sharing its pipeline."""
+_ELEMENT_WORK = 100
+"""The operations that take as long as moving one element through memory."""
 
 
 class Kernels:
@@ -44,9 +49,20 @@ class Kernels:
 
 def generate(step: Step, specialise: bool) -> Launch:
     source = Source(specialise and max(step.size, step.flops) >= _SPECIALISE_FROM)
-    if step.core is None:
-        return pointwise(source, step.stores, step.size)
-    return step.core(source, step.stores)
+    try:
+        if step.core is None:
+            return pointwise(source, step.stores, step.size)
+        return step.core(source, step.stores)
+    except MemoryError as error:
+        raise MemoryError(f"{step.name}{step.label and ' at '}{step.label}: {error}") from None
+
+
+def _bounded(step: Step, launch: Launch, rate: float) -> list[tuple[Launch, float]]:
+    """A step's launches, each short enough for a desktop's watchdog, and their estimated time."""
+    elements = step.size + sum(slot.count for slot in set(launch.slots) if slot)
+    seconds = (step.flops + _ELEMENT_WORK * elements) / rate
+    parts = launch.parts(math.ceil(seconds / MAX_SECONDS)) if seconds > MAX_SECONDS else [launch]
+    return [(part, seconds / len(parts)) for part in parts]
 
 
 def _number_slots(
@@ -77,7 +93,7 @@ def _number_slots(
     return numbers, sizes
 
 
-class Program:
+class Schedule:
     """Steps that run as one call. `inputs` lists which of the `given` slots they read."""
 
     def __init__(
@@ -88,19 +104,24 @@ class Program:
         given: Sequence[Slot],
         results: Sequence[Slot],
         faults: Sequence[Fault],
+        rate: float,
     ) -> None:
         used = {slot for launch in launches for slot in launch.slots}
         self.inputs = [position for position, slot in enumerate(given) if slot in used]
         self._faults = faults
-        self._steps = [(step.name, step.label, step.flops) for step in steps]
+        parts = [_bounded(*pair, rate) for pair in zip(steps, launches, strict=True)]
+        self._steps = [
+            (s.name, s.label, s.flops, len(p)) for s, p in zip(steps, parts, strict=True)
+        ]
         count = len(self.inputs)
         numbers, sizes = _number_slots(launches, [*(given[i] for i in self.inputs), *results])
-        dispatches = [
-            (kernel, [numbers[slot] for slot in launch.slots], launch.parameters, launch.grid)
-            for kernel, launch in zip(kernels.get(launches), launches, strict=True)
+        native = [
+            (kernel, [numbers[slot] for slot in part.slots], part.parameters, part.grid, seconds)
+            for kernel, timed in zip(kernels.get(launches), parts, strict=True)
+            for part, seconds in timed
         ]
         outputs = range(count, count + len(results))
-        self._native = kernels.device.program(sizes, count, outputs, dispatches)
+        self._native = kernels.device.schedule(sizes, count, outputs, native)
 
     def _raise(self, site: int, low: int, high: int) -> NoReturn:
         error, message = self._faults[site]
@@ -117,5 +138,8 @@ class Program:
         seconds, fault = self._native.profile([given[i] for i in self.inputs])
         if fault:
             self._raise(*fault)
-        timed = zip(self._steps, seconds, strict=True)
-        return [(name, label, time, flops) for (name, label, flops), time in timed]
+        times = iter(seconds)
+        return [
+            (name, label, sum(islice(times, count)), flops)
+            for name, label, flops, count in self._steps
+        ]
