@@ -1,4 +1,7 @@
-"""The wgpu backend beside ONNX Runtime's WebGPU provider and PyTorch's CUDA, with TF32 off.
+"""The wgpu backend beside ONNX Runtime's WebGPU provider and PyTorch's CUDA.
+
+The peer "torch" is float32 with TF32 off. "torch-half" is float16, channels last, as a CUDA graph;
+in training it is autocast.
 
 `python -m benchmarks.gpu [ROW ...]` needs `onnxruntime-ep-webgpu` and a CUDA build of PyTorch.
 The models have random weights, so that it needs no network.
@@ -7,6 +10,7 @@ The models have random weights, so that it needs no network.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import os
 import tempfile
@@ -14,13 +18,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from benchmarks.inference import make_feed
-from benchmarks.measure import Row, measure, relative_error
-from benchmarks.random_models import model_path, torch_model
+from benchmarks.gpu_models import make_feed, model_path, torch_model
+from benchmarks.measure import Row, measure
 
 # Where NVIDIA's and Mesa's drivers keep the kernels that they have compiled.
 _DRIVER_CACHES = ("__GL_SHADER_DISK_CACHE_PATH", "MESA_SHADER_CACHE_DIR")
@@ -49,8 +52,41 @@ def _webgpu_session(path: str) -> Any:
     return runtime.InferenceSession(path, options)
 
 
+def _half_graph(name: str, feed: dict[str, Any]) -> Callable[[], Any]:
+    torch, model = _cuda(name)
+    model.requires_grad_(False).half().to(memory_format=torch.channels_last)
+    arrays = list(map(torch.from_numpy, feed.values()))
+    inputs = [x.cuda() for x in arrays]
+
+    def forward() -> Any:
+        images = (
+            x.to(torch.half, memory_format=torch.channels_last) if x.ndim == 4 else x
+            for x in inputs
+        )
+        return model(*images).float()
+
+    # Transformers reads a mask on the host, which a graph cannot. These masks hide nothing.
+    if name == "minilm":
+        forward = lambda: model(inputs[0], None, inputs[2]).float()  # noqa: E731
+    for _ in range(3):
+        forward()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = forward()
+
+    def run() -> Any:
+        for target, array in zip(inputs, arrays, strict=True):
+            target.copy_(array)
+        graph.replay()
+        return result.cpu()
+
+    return run
+
+
 def infer(name: str, batch: int, runtime: str, **options: Any) -> Callable[[], Any]:
     feed = make_feed(name, batch)
+    if runtime == "torch-half":
+        return _half_graph(name, feed)
     if runtime == "torch":
         torch, model = _cuda(name)
         model.requires_grad_(False)
@@ -66,7 +102,7 @@ def infer(name: str, batch: int, runtime: str, **options: Any) -> Callable[[], A
 
 def train(name: str, batch: int, runtime: str, **options: Any) -> Callable[[], float]:
     """Upload a batch, then zero_grad, forward, loss, backward, Adam and `loss.item()`."""
-    if runtime == "torch":
+    if runtime.startswith("torch"):
         library, model = _cuda(name)
         device, fused = "cuda", {"fused": True}
     else:
@@ -74,14 +110,19 @@ def train(name: str, batch: int, runtime: str, **options: Any) -> Callable[[], f
         library.set_default_backend(device)
         model = library.load(model_path(name), trainable="auto", backend=device)
     optimizer = library.optim.Adam(list(model.parameters()), lr=1e-5, **fused)
-    arrays = [np.random.default_rng(1).integers(4, size=batch), *make_feed(name, batch).values()]
+    feed, random = make_feed(name, batch), np.random.default_rng(1)
+    targets = (
+        np.roll(feed["input_ids"], -1).ravel() if name == "gpt2" else random.integers(4, size=batch)
+    )
+    arrays, mixed = [targets, *feed.values()], runtime == "torch-half"
 
     def step(labels: Any, *inputs: Any) -> Any:
         optimizer.zero_grad()
-        result = model(*inputs)
-        loss = library.nn.functional.cross_entropy(
-            result.mean(1) if result.ndim == 3 else result, labels
-        )
+        with library.autocast("cuda", library.float16) if mixed else contextlib.nullcontext():
+            result = model(*inputs)
+            if result.ndim == 3:
+                result = result.flatten(0, 1) if name == "gpt2" else result.mean(1)
+            loss = library.nn.functional.cross_entropy(result, labels)
         loss.backward()
         optimizer.step()
         return loss
@@ -121,29 +162,33 @@ def rows(warm_cache: str) -> list[Row]:
         setups = {peer: partial(work, name, batch, peer) for peer in peers}
         return Row(label, partial(work, name, batch, "tynx"), setups, target, tolerance=1e-3)
 
-    single = [
+    def half(label: str, work: Any, name: str, batch: int, target: float | None) -> Row:
+        peers = {"torch-half": partial(work, name, batch, "torch-half")}
+        ours = partial(work, name, batch, "tynx", precision="float16")
+        return Row(f"half-{label}", ours, peers, target, tolerance=1e-2)
+
+    warm = [
         row("resnet18-1", infer, "resnet18", 1, ["webgpu", "torch"], 0.8),
         row("resnet18-32", infer, "resnet18", 32, ["webgpu", "torch"], 0.6),
         row("minilm-32", infer, "minilm", 32, ["torch", "webgpu"], 3),
+        row("encoder-4096", infer, "encoder", 2, ["torch"], 0.9),
+        row("encoder-32768", infer, "long-encoder", 1, ["torch"], None),
+        row("vit-32", infer, "vit", 32, ["torch"], 0.95),
         row("step-resnet18-32", train, "resnet18", 32, ["torch"], 4),
         row("step-minilm-32", train, "minilm", 32, ["torch"], 4),
-    ]
-    half = [
-        Row(
-            f"half-{r.name}",
-            partial(cast(Any, r.ours), precision="float16"),
-            {"float32": r.ours},
-            None,
-            tolerance=1e-2,
-        )
-        for r in single
+        row("step-gpt2-8", train, "gpt2", 8, ["torch"], 1.0),
+        half("resnet18-1", infer, "resnet18", 1, 1.3),
+        half("resnet18-32", infer, "resnet18", 32, 1.0),
+        half("minilm-32", infer, "minilm", 32, 0.9),
+        half("vit-32", infer, "vit", 32, 1.7),
+        half("step-gpt2-8", train, "gpt2", 8, 0.95),
     ]
     first = [
         Row(f"{state}-{name}", partial(first_result, name, cache), {}, target, "cold")
         for name in ("resnet18", "minilm")
         for state, cache, target in (("cold", None, 10), ("warm", warm_cache, 2))
     ]
-    return single + half + first
+    return warm + first
 
 
 def without(skipped: list[str], row: Row) -> Row:
@@ -163,9 +208,6 @@ def report(row: Row, rounds: int) -> str:
     if row.target is not None:
         met = ours / next(iter(figures.values()), 1) <= row.target
         parts.append(f"target {row.target}{'' if figures else ' s'}: {'met' if met else 'missed'}")
-    elif "float32" in row.peers and not row.name.startswith("half-step"):
-        half, single = (setup()()[0] for setup in (row.ours, row.peers["float32"]))
-        parts.append(f"relative error {relative_error(half, single):.1e}")
     return "  ".join(parts)
 
 
@@ -183,10 +225,9 @@ def main() -> None:
         chosen = [r for r in rows(warm_cache) if any(fnmatchcase(r.name, p) for p in options.rows)]
         if not chosen:
             parser.error(f"expected some of {', '.join(row.name for row in rows(warm_cache))}")
-        for name in ("resnet18", "minilm"):
-            if any(name in row.name for row in chosen):
-                model_path(name)
         for row in chosen:
+            if row.kind == "cold":
+                model_path(row.name.partition("-")[2])
             if row.name.startswith("warm"):
                 measure(row, 1)
             print(report(without(options.skip, row), options.rounds), flush=True)
