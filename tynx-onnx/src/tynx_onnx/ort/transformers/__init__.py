@@ -1,0 +1,1 @@
+"""The one helper of `onnxruntime.transformers` that libraries use for inference."""
