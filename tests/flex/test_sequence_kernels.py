@@ -87,11 +87,11 @@ def test_sorting_and_running_sums(shape, threads):
             )
             floats = tynx.tensor(x, "float32")
             np.testing.assert_array_equal(primitives.argsort(floats, **settings), order)
-            first = primitives.PRIMITIVES["top_k"](floats, k=k, **settings)
+            first = primitives.top_k(floats, k=k, **settings)
             np.testing.assert_array_equal(first, order.take(range(k), axis))
 
 
-@pytest.mark.parametrize("name", ["sin", "cos", "log", "pow"])
+@pytest.mark.parametrize("name", ["sin", "cos", "log", "log1p", "pow", "atan2"])
 def test_series_are_within_a_unit_in_the_last_place(name):
     random = np.random.default_rng(0)
     every_size = random.integers(0, 2**32, 50_001, np.uint32).view(np.float32)
@@ -99,7 +99,9 @@ def test_series_are_within_a_unit_in_the_last_place(name):
     near_roots = (np.arange(-3000, 3000) * np.pi / 2).astype(np.float32)
     odd = np.float32([0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 1e-42])
     x = np.concatenate([every_size, near_roots, odd, random.uniform(0, 3, 9999).astype("f")])
-    operands = [x, random.normal(0, 3, len(x)).round(1).astype("f")] if name == "pow" else [x]
+    operands = (
+        [x, random.normal(0, 3, len(x)).round(1).astype("f")] if name in ("pow", "atan2") else [x]
+    )
     with np.errstate(all="ignore"):
         wanted = getattr(np, name)(*(each.astype(float) for each in operands)).astype(np.float32)
     got = getattr(tynx, name)(*map(tynx.tensor, operands)).numpy()
@@ -121,6 +123,4 @@ def test_a_tree_that_points_outside_its_tables_raises(node, root):
     tables = tynx.tensor([node], "int32"), tynx.tensor([np.nan]), tynx.tensor([root], "int32")
     for _ in range(3):
         with pytest.raises(IndexError):
-            primitives.PRIMITIVES["forest"](
-                tynx.ones(9, 2), *tables, tynx.ones(1, 1), depth=2, targets=1
-            )
+            primitives.forest(tynx.ones(9, 2), *tables, tynx.ones(1, 1), depth=2, targets=1)

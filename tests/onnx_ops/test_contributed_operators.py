@@ -128,6 +128,54 @@ CASES = [
     node("HyperConnectionPreMix", floats(2, 12), floats(2, 12), num_branches=3),
     node("HyperConnectionPostMix", floats(2, 3, 4), floats(2, 4), floats(2, 3, 1), floats(2, 3, 3)),
     node("HyperConnectionPostMix", floats(2, 12), floats(2, 4), floats(2, 3), num_branches=3),
+    *(
+        node(
+            "GatherPacked",
+            integers(0, 60, 3, size, dtype="u1"),
+            i64([[2, -1], [7, 1]]),
+            packed_type=kind,
+            K=256,
+            output_dtype=1,
+        )
+        for kind, size in ((2, 144), (14, 210))
+    ),
+    node(
+        "VarlenCausalConvWithState",
+        floats(6, 4),
+        floats(4, 1, 3),
+        i32([0, 1, 6]),
+        floats(4),
+        floats(2, 4, 2),
+        activation="silu",
+        outputs=2,
+    ),
+    node(
+        "VarlenNGramHashMapping",
+        integers(0, 4, 6),
+        *HASH_TABLES,
+        i32([0, 1, 6]),
+        integers(0, 4, 2, 2),
+        **HASHING,
+    ),
+    node(
+        "DecoderMaskedMultiHeadAttention",
+        floats(2, 1, 8),
+        *floats(2, 2, 2, 5, 4),
+        i32([[1, 1, 1, 0, 0], [1] * 5]),
+        num_heads=2,
+    ),
+    *(
+        node(
+            "DecoderMaskedMultiHeadAttention",
+            *(*floats(3, 4, 1, 8), None, floats(1, 2, 1, 4), *floats(2, 4, 2, 6, 4), i32([3])),
+            *beams,
+            floats(24),
+            num_heads=2,
+            past_present_share_buffer=1,
+            outputs=3,
+        )
+        for beams in ((None, None), (i32([2]), integers(0, 2, 2, 2, 6, dtype="i4")))
+    ),
     node("ScaledSiLU", floats(5), alpha=0.5),
     node("ScaledSiLU", floats(5), f32(3)),
     node("EngramGate", *floats(2, 2, 3, 2, 4), floats(2, 3, 4), *floats(3, 2, 4), outputs=2),

@@ -67,6 +67,7 @@ const PRIMITIVES: &[(&str, Parse)] = &[
     ("causal_attention", boxed::<decoder::causal::Causal<false>>),
     ("causal_attention_backward", boxed::<decoder::causal::Causal<true>>),
     ("forest", boxed::<crate::kernels::forest::Forest>),
+    ("from_front", boxed::<crate::kernels::indices::FromFront>),
     ("recurrent", boxed::<crate::kernels::recurrent::Forward<false>>),
     ("recurrent_backward", boxed::<crate::kernels::recurrent::Backward>),
     ("recurrent_forward", boxed::<crate::kernels::recurrent::Forward<true>>),

@@ -11,6 +11,7 @@ pub mod elementwise;
 pub mod epilogue;
 pub mod forest;
 pub mod gemm;
+pub mod indices;
 pub mod integer;
 pub mod matmul;
 pub mod movement;

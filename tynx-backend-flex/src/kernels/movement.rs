@@ -104,28 +104,39 @@ pub fn take(x: &Tensor, indices: Tensor, axis: usize, spec: &Spec) -> Result<Ten
 }
 
 pub fn gather(x: &Tensor, indices: Tensor, axis: usize, spec: &Spec) -> Result<Tensor> {
-    fn run<T: Element>(x: &Tensor, indices: &Tensor, axis: usize, result: &mut Tensor) {
+    /// Checks each index as it reads it, and gives the first that is out of range.
+    fn run<T: Element>(
+        x: &Tensor,
+        indices: &Tensor,
+        axis: usize,
+        result: &mut Tensor,
+    ) -> Option<i64> {
         let stride = |i: usize| if i == axis { 0 } else { x.strides[i] };
         let others = crate::axis::Axis::new((0..x.rank()).map(|i| (indices.shape()[i], stride(i))));
-        let (from, indices, stride) =
-            (SyncPtr(x.ptr::<T>()), indices.memory::<i64>(), x.strides[axis]);
+        let (from, indices, (size, stride)) =
+            (SyncPtr(x.ptr::<T>()), indices.memory::<i64>(), x.dim(axis));
+        let outside = std::sync::OnceLock::new();
         parallel_rows(result.memory_mut::<T>(), 1, 4, |first, out| {
             for (at, offset, len) in others.runs(first..first + out.len()) {
-                for (i, (out, &index)) in
-                    out[at..at + len].iter_mut().zip(&indices[first + at..]).enumerate()
-                {
+                let (mut line, step) = (from.at(offset), others.step);
+                for (out, &index) in out[at..at + len].iter_mut().zip(&indices[first + at..]) {
+                    if index as u64 >= size as u64 {
+                        outside.get_or_init(|| ());
+                        return;
+                    }
                     // SAFETY: the index was checked, and the other axes are as long in `x`.
-                    *out = unsafe {
-                        *from.at(offset + i as isize * others.step + index as isize * stride)
-                    };
+                    *out = unsafe { *line.offset(index as isize * stride) };
+                    line = line.wrapping_offset(step);
                 }
             }
         });
+        outside.get().and_then(|()| indices.iter().copied().find(|&i| i as u64 >= size as u64))
     }
-    let indices = checked_indices(indices, x.shape()[axis])?;
-    let mut result = Tensor::empty(spec)?;
-    by_size!(spec.dtype, run(x, &indices, axis, &mut result));
-    Ok(result)
+    let (indices, mut result) = (indices.contiguous()?, Tensor::empty(spec)?);
+    match by_size!(spec.dtype, run(x, &indices, axis, &mut result)) {
+        Some(index) => Err(Error::index(index, x.shape()[axis])),
+        None => Ok(result),
+    }
 }
 
 /// `x` in contiguous memory that may be written, and its sizes along `axis` and after it.

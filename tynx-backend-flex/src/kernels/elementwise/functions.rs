@@ -55,7 +55,8 @@ impl Function {
     /// The cost of one element, in additions.
     pub fn cost(self) -> usize {
         match self {
-            Self::Unary(Unary::Log1p) | Self::Binary(Binary::Atan2 | Binary::Rem) => 32,
+            Self::Binary(Binary::Rem) => 32,
+            Self::Unary(Unary::Log1p) | Self::Binary(Binary::Atan2) => 8,
             Self::Unary(Unary::Log | Unary::Sin | Unary::Cos) | Self::Binary(Binary::Pow) => 8,
             Self::Unary(Unary::Exp | Unary::Tanh | Unary::Erf | Unary::Sigmoid) => 4,
             Self::Gelu(_) | Self::GeluBackward(_) => 4,
@@ -161,11 +162,17 @@ unsafe fn apply_with<V: Simd>(
             Unary::Neg => vectors!(|x| x * V::splat(-1.0)),
             Unary::Abs => vectors!(|x| x.abs()),
             Unary::Exp => vectors!(|x| math::exp(x)),
-            Unary::Log => series!(|x| series::is_positive(x), series::logarithm(x) as f32, x.ln()),
-            Unary::Log1p => scalars!(|x| x.ln_1p()),
+            Unary::Log => {
+                series!(|x| series::is_positive(x), series::logarithm::<V>(x) as f32, x.ln())
+            }
+            Unary::Log1p => series!(
+                |x| series::is_positive(1.0 + x),
+                series::logarithm_past_one::<V>(x),
+                x.ln_1p()
+            ),
             Unary::Sqrt => vectors!(|x| x.sqrt()),
-            Unary::Sin => series!(|x| series::is_angle(x), series::sine(x, 0.0), x.sin()),
-            Unary::Cos => series!(|x| series::is_angle(x), series::sine(x, 0.5), x.cos()),
+            Unary::Sin => series!(|x| series::is_angle(x), series::sine::<V>(x, 0.0), x.sin()),
+            Unary::Cos => series!(|x| series::is_angle(x), series::sine::<V>(x, 0.5), x.cos()),
             Unary::Tanh => vectors!(|x| math::tanh(x)),
             Unary::Erf => vectors!(|x| math::erf(x)),
             Unary::Floor => vectors!(|x| x.floor()),
@@ -183,7 +190,9 @@ unsafe fn apply_with<V: Simd>(
             Binary::Maximum | Binary::BitwiseOr => vectors!(|a, b| a.maximum(b)),
             Binary::Minimum => vectors!(|a, b| a.minimum(b)),
             Binary::BitwiseXor => vectors!(|a, b| (a - b).abs()),
-            Binary::Atan2 => scalars!(|a, b| a.atan2(b)),
+            Binary::Atan2 => {
+                series!(|a, b| series::has_direction(a, b), series::angle::<V>(a, b), a.atan2(b))
+            }
             Binary::Pow => {
                 // SAFETY: the second operand has `len` elements, and this is not used past a write.
                 let exponents = unsafe { std::slice::from_raw_parts(operands[1], len) };
@@ -197,7 +206,7 @@ unsafe fn apply_with<V: Simd>(
                 } else {
                     series!(
                         |a, b| series::is_positive(a) & b.is_finite() & (b != 2.0) & (b != 3.0),
-                        series::power(a, b),
+                        series::power::<V>(a, b),
                         match b {
                             2.0 => a * a,
                             3.0 => a * a * a,

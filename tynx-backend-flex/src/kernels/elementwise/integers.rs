@@ -6,13 +6,14 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use smallvec::SmallVec;
-use tynx_burn::{Binary, Compare, DType, Op, Result, Spec, Unary, ensure};
+use tynx_burn::{Binary, Compare, DType, Error, Op, Result, Spec, Unary, ensure};
 
 use super::{Operand, layout};
+use crate::simd::{Simd, vectorized};
 use crate::tensor::Tensor;
 use crate::threads::{SyncPtr, parallel_ranges};
 
-const BLOCK: usize = 64;
+const BLOCK: usize = 256;
 
 /// Calls a macro with the Rust type of a dtype that [`takes`] admits.
 macro_rules! by_dtype {
@@ -43,57 +44,88 @@ pub fn run(op: &Op, inputs: &[Tensor], spec: &Spec) -> Result<Tensor> {
     let operands: SmallVec<[Operand; 3]> =
         inputs.iter().map(|x| Operand::new(x, spec, &order)).collect();
     let result = Tensor::empty_in(spec, order.iter().copied())?;
-    let (out, dtype, failure) =
-        (SyncPtr(result.ptr::<u8>()), inputs[inputs.len() - 1].dtype(), OnceLock::new());
-    parallel_ranges(spec.count(), 4, |range| {
-        let mut blocks = [[0; BLOCK]; 3];
-        for start in range.clone().step_by(BLOCK) {
-            let len = BLOCK.min(range.end - start);
-            for (operand, block) in operands.iter().zip(&mut blocks) {
-                // SAFETY: each operand's axis covers the result's indices.
-                unsafe { load(operand, start..start + len, block) };
-            }
-            let [a, b, c] = &mut blocks;
-            if let Err(error) = compute(op, dtype, &mut a[..len], b, c) {
-                failure.get_or_init(|| error);
-                return;
-            }
-            macro_rules! store {
-                ($type:ty) => {{
-                    // SAFETY: the result is new, and no other task has this part of it.
-                    let out = unsafe { SyncPtr(out.at(0).cast::<$type>()).slice(start, len) };
-                    out.iter_mut().zip(a).for_each(|(out, value)| *out = *value as $type);
-                }};
-            }
-            by_dtype!(spec.dtype, store);
-        }
+    let (out, failure) = (SyncPtr(result.ptr::<u8>()), OnceLock::new());
+    parallel_ranges(spec.count(), 2, |range| {
+        // SAFETY: each operand's axis covers the result, which is new, and tasks' ranges are disjoint.
+        unsafe { run_range(op, &operands, out.at(0), spec.dtype, range, &failure) }
     });
     failure.into_inner().map_or(Ok(result), Err)
 }
 
+vectorized!(unsafe fn run_range(
+    op: &Op, operands: &[Operand], out: *mut u8, dtype: DType, range: Range<usize>, failure: &OnceLock<Error>,
+) = run_range_with);
+
+/// Plain loops, which the compiler vectorises for each instruction set.
+///
+/// # Safety
+/// `range` must lie in each operand's axis and in `out`, where nothing else may touch it.
+#[inline(always)]
+unsafe fn run_range_with<V: Simd>(
+    op: &Op,
+    operands: &[Operand],
+    out: *mut u8,
+    dtype: DType,
+    range: Range<usize>,
+    failure: &OnceLock<Error>,
+) {
+    let mut blocks = [[0; BLOCK]; 3];
+    for start in range.clone().step_by(BLOCK) {
+        let len = BLOCK.min(range.end - start);
+        for (operand, block) in operands.iter().zip(&mut blocks) {
+            // SAFETY: the caller vouches for the range.
+            unsafe { load(operand, start..start + len, block) };
+        }
+        let [a, b, c] = &mut blocks;
+        if let Err(error) = compute(op, operands[operands.len() - 1].dtype, &mut a[..len], b, c) {
+            failure.get_or_init(|| error);
+            return;
+        }
+        macro_rules! store {
+            ($type:ty) => {{
+                // SAFETY: the caller vouches for the range.
+                let out = unsafe { SyncPtr(out.cast::<$type>()).slice(start, len) };
+                for (out, value) in out.iter_mut().zip(a) {
+                    *out = *value as $type;
+                }
+            }};
+        }
+        by_dtype!(dtype, store);
+    }
+}
+
 /// # Safety
 /// `range` must lie in the operand's axis.
+#[inline(always)]
 unsafe fn load(operand: &Operand, range: Range<usize>, block: &mut [i64; BLOCK]) {
     for (position, offset, len) in operand.axis.runs(range) {
         macro_rules! widen {
-            ($type:ty) => {
-                for (i, value) in block[position..position + len].iter_mut().enumerate() {
-                    // SAFETY: the element is in a run of the axis.
-                    *value = i64::from(unsafe {
-                        *operand
-                            .start
-                            .at(0)
-                            .cast::<$type>()
-                            .offset(offset + i as isize * operand.axis.step)
-                    });
+            ($type:ty) => {{
+                let from = operand.start.at(0).cast::<$type>().wrapping_offset(offset);
+                let to = &mut block[position..position + len];
+                // SAFETY: each element read is in this run of the axis.
+                let read = |at: isize| i64::from(unsafe { *from.offset(at) });
+                match operand.axis.step {
+                    0 => to.fill(read(0)),
+                    1 => {
+                        for (i, value) in to.iter_mut().enumerate() {
+                            *value = read(i as isize);
+                        }
+                    }
+                    step => {
+                        for (i, value) in to.iter_mut().enumerate() {
+                            *value = read(i as isize * step);
+                        }
+                    }
                 }
-            };
+            }};
         }
         by_dtype!(operand.dtype, widen);
     }
 }
 
 /// Leaves the results in `a`.
+#[inline(always)]
 fn compute(op: &Op, dtype: DType, a: &mut [i64], b: &[i64], c: &[i64]) -> Result<()> {
     macro_rules! each {
         (|$a:ident, $b:pat_param| $result:expr) => {
@@ -131,10 +163,11 @@ fn compute(op: &Op, dtype: DType, a: &mut [i64], b: &[i64], c: &[i64]) -> Result
         Op::Compare(Compare::Eq) => each!(|a, b| a == b),
         Op::Compare(Compare::Lt) => each!(|a, b| a < b),
         Op::Compare(Compare::Le) => each!(|a, b| a <= b),
-        Op::Where => a
-            .iter_mut()
-            .zip(b.iter().zip(c))
-            .for_each(|(a, (b, c))| *a = if *a != 0 { *b } else { *c }),
+        Op::Where => {
+            for (a, (&b, &c)) in a.iter_mut().zip(b.iter().zip(c)) {
+                *a = if *a != 0 { b } else { c };
+            }
+        }
         _ => unreachable!("{} does not take {dtype}", op.name()),
     }
     Ok(())

@@ -1,9 +1,11 @@
-//! Sine, cosine, logarithm and power as series without branches, which the compiler vectorises.
+//! Trigonometry, logarithms and powers as series without branches, which the compiler vectorises.
 //!
 //! They work in float64, so that a result is the correctly rounded one or its neighbour. Each has
 //! a domain, outside which the standard library answers.
 
-use std::f64::consts::{FRAC_1_PI, LN_2, LOG2_E, PI};
+use std::f64::consts::{FRAC_1_PI, FRAC_PI_2, FRAC_PI_4, LN_2, LOG2_E, PI};
+
+use crate::simd::Simd;
 
 /// Adding this rounds to an integer, which is left in the low bits.
 const ROUNDER: f64 = (3u64 << 51) as f64;
@@ -12,10 +14,11 @@ const PI_HIGH: f64 = std::f32::consts::PI as f64;
 const PI_LOW: f64 = PI - PI_HIGH + 1.2246467991473532e-16;
 
 #[inline(always)]
-fn polynomial<const N: usize>(x: f64, highest_first: [f64; N]) -> f64 {
+fn polynomial<V: Simd, const N: usize>(x: f64, highest_first: [f64; N]) -> f64 {
     let mut sum = highest_first[0];
     for coefficient in &highest_first[1..] {
-        sum = sum * x + coefficient;
+        // The instruction sets with wide vectors have a fused multiply-add, which elsewhere is a call.
+        sum = if V::LANES >= 8 { sum.mul_add(x, *coefficient) } else { sum * x + coefficient };
     }
     sum
 }
@@ -27,7 +30,7 @@ pub fn is_angle(x: f32) -> bool {
 
 /// `sin(x + shift π)`.
 #[inline(always)]
-pub fn sine(x: f32, shift: f64) -> f32 {
+pub fn sine<V: Simd>(x: f32, shift: f64) -> f32 {
     const TERMS: [f64; 6] = [
         1.0 / 6227020800.0,
         -1.0 / 39916800.0,
@@ -39,7 +42,7 @@ pub fn sine(x: f32, shift: f64) -> f32 {
     let biased = f64::from(x) * FRAC_1_PI + shift + ROUNDER;
     let turns = biased - ROUNDER - shift;
     let r = f64::from(x) - turns * PI_HIGH - turns * PI_LOW;
-    let value = r + r * r * r * polynomial(r * r, TERMS);
+    let value = r + r * r * r * polynomial::<V, _>(r * r, TERMS);
     f64::from_bits(value.to_bits() ^ biased.to_bits() << 63) as f32
 }
 
@@ -48,20 +51,71 @@ pub fn is_positive(x: f32) -> bool {
     (f32::MIN_POSITIVE..=f32::MAX).contains(&x)
 }
 
+/// `ln(2^power (1 + excess))`, for `1 + excess` between √½ and √2.
 #[inline(always)]
-pub fn logarithm(x: f32) -> f64 {
+fn near_one<V: Simd>(power: i32, excess: f64) -> f64 {
     const TERMS: [f64; 6] = [2.0 / 11.0, 2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0];
-    // The power of two that leaves a fraction between √½ and √2.
-    let bits = x.to_bits() as i32;
-    let power = bits.wrapping_sub(std::f32::consts::FRAC_1_SQRT_2.to_bits() as i32) >> 23;
-    let fraction = f64::from(f32::from_bits(bits.wrapping_sub(power << 23) as u32));
-    let s = (fraction - 1.0) / (fraction + 1.0);
-    f64::from(power) * LN_2 + s * polynomial(s * s, TERMS)
+    let s = excess / (excess + 2.0);
+    f64::from(power) * LN_2 + s * polynomial::<V, _>(s * s, TERMS)
+}
+
+/// The power of two that leaves a fraction between √½ and √2.
+#[inline(always)]
+fn nearest_power(x: f32) -> i32 {
+    (x.to_bits() as i32).wrapping_sub(std::f32::consts::FRAC_1_SQRT_2.to_bits() as i32) >> 23
+}
+
+#[inline(always)]
+pub fn logarithm<V: Simd>(x: f32) -> f64 {
+    let power = nearest_power(x);
+    let fraction = f32::from_bits(x.to_bits().wrapping_sub((power << 23) as u32));
+    near_one::<V>(power, f64::from(fraction) - 1.0)
+}
+
+/// `ln(1 + x)`, where that sum is positive.
+#[inline(always)]
+pub fn logarithm_past_one<V: Simd>(x: f32) -> f32 {
+    let power = nearest_power(1.0 + x);
+    let scale = f64::from_bits((1023i64.wrapping_sub(power.into()) as u64) << 52);
+    (near_one::<V>(power, f64::from(x) * scale + (scale - 1.0)) as f32).copysign(x)
+}
+
+#[inline(always)]
+pub fn has_direction(y: f32, x: f32) -> bool {
+    y.is_finite() & x.is_finite() & ((y != 0.0) | (x != 0.0))
+}
+
+/// `atan2(y, x)`.
+#[inline(always)]
+pub fn angle<V: Simd>(y: f32, x: f32) -> f32 {
+    const TERMS: [f64; 9] = [
+        1.0 / 17.0,
+        -1.0 / 15.0,
+        1.0 / 13.0,
+        -1.0 / 11.0,
+        1.0 / 9.0,
+        -1.0 / 7.0,
+        0.2,
+        -1.0 / 3.0,
+        1.0,
+    ];
+    let (rise, run) = (f64::from(y.abs()), f64::from(x.abs()));
+    let (less, more) = if rise > run { (run, rise) } else { (rise, run) };
+    // Past tan(π/8), the angle is measured from the diagonal.
+    let (over, under, base) = if less > 0.4142 * more {
+        (less - more, less + more, FRAC_PI_4)
+    } else {
+        (less, more, 0.0)
+    };
+    let t = over / under;
+    let octant = base + t * polynomial::<V, _>(t * t, TERMS);
+    let quadrant = if rise > run { FRAC_PI_2 - octant } else { octant };
+    ((if x < 0.0 { PI - quadrant } else { quadrant }) as f32).copysign(y)
 }
 
 /// For a positive base and a finite exponent.
 #[inline(always)]
-pub fn power(base: f32, exponent: f32) -> f32 {
+pub fn power<V: Simd>(base: f32, exponent: f32) -> f32 {
     const TERMS: [f64; 10] = [
         1.0 / 362880.0,
         1.0 / 40320.0,
@@ -74,8 +128,8 @@ pub fn power(base: f32, exponent: f32) -> f32 {
         1.0,
         1.0,
     ];
-    let x = (logarithm(base) * f64::from(exponent)).clamp(-200.0, 200.0);
+    let x = (logarithm::<V>(base) * f64::from(exponent)).clamp(-200.0, 200.0);
     let biased = x * LOG2_E + ROUNDER;
     let scale = f64::from_bits(biased.to_bits().wrapping_add(1023) << 52);
-    (polynomial(x - (biased - ROUNDER) * LN_2, TERMS) * scale) as f32
+    (polynomial::<V, _>(x - (biased - ROUNDER) * LN_2, TERMS) * scale) as f32
 }

@@ -18,7 +18,7 @@ from tynx._primitives.checks import (
     replaced,
     valid_shape,
 )
-from tynx._primitives.elementwise import keep_where, maximum, minimum
+from tynx._primitives.elementwise import keep_where, maximum, minimum, where
 from tynx._primitives.indexing import gather, index_add, take
 from tynx._primitives.movement import concat, expand, permute, reshape, slice_axis
 from tynx._primitives.reduction import argmax, argsort, max_
@@ -140,11 +140,21 @@ def _forest(
         tested = gather(signed, take(columns, at, axis=0), axis=1)
         at = take(children, at, axis=0) + (tested >= take(thresholds, at, axis=0)).long()
     reached = reshape(take(values, take(leaves, at, axis=0), axis=0), shape=(rows, trees * width))
-    where = reshape(_column(roots, 1), shape=(trees, 1)) + positions(width, x.device)
+    places = reshape(_column(roots, 1), shape=(trees, 1)) + positions(width, x.device)
     sums = zeros_as(x, (rows, targets))
-    return index_add(sums, reshape(where, shape=(trees * width,)), reached, axis=1)
+    return index_add(sums, reshape(places, shape=(trees * width,)), reached, axis=1)
 
 
+def _from_front_rule(indices: Operand, size: int) -> Result:
+    expect_dtype("indices", indices, _dtypes.int64)
+    return indices.shape, indices.dtype
+
+
+def _from_front(indices: Tensor, size: int) -> Tensor:
+    return where((indices < 0) & (indices >= -size), indices + size, indices)
+
+
+from_front = Primitive("from_front", _from_front_rule, decomposition=_from_front)
 top_k = Primitive("top_k", _top_k_rule, decomposition=_top_k)
 suppress_boxes = Primitive("suppress_boxes", _boxes_rule, decomposition=_suppress_boxes)
 forest = Primitive("forest", _forest_rule, decomposition=_forest)

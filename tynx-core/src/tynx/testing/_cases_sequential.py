@@ -54,9 +54,15 @@ def _forest(name: str, draw: Source) -> Iterator[Case]:
         yield case(name, x, *tables, draw((len(at), width)), depth=2, targets=targets)
 
 
+def _from_front(name: str, draw: Source) -> Iterator[Case]:
+    for indices in (draw.indices((3, 40), 7), value(np.arange(-9, 9), "int64"), value(-1, "int64")):
+        yield case(name, indices, size=7)
+
+
 SEQUENTIAL: dict[str, Family] = {
     **dict.fromkeys(("recurrent_forward", "recurrent_backward"), _recurrent),
     "top_k": _top_k,
     "suppress_boxes": _suppress_boxes,
     "forest": _forest,
+    "from_front": _from_front,
 }

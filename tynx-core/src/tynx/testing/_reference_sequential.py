@@ -127,4 +127,5 @@ SEQUENTIAL: dict[str, Callable[..., Any]] = {
     "top_k": _top_k,
     "suppress_boxes": _suppress_boxes,
     "forest": _forest,
+    "from_front": lambda x, size: np.where((x < 0) & (x >= -size), x + size, x),
 }

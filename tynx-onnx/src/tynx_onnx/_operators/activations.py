@@ -16,6 +16,7 @@ from tynx_onnx._operators.common import (
     as_float,
     axis_of,
     clamped,
+    comparable,
     counting,
     expect_broadcast,
     operand,
@@ -160,7 +161,8 @@ def _hardmax(x: Tensor, *, axis: int) -> Tensor:
     if x.shape[axis] == 0:
         return x.detach()
     first = argmax(x, axis=axis).unsqueeze(axis)
-    return (first == counting(x.shape[axis], x, axis, x.ndim)).to(x.dtype)
+    first, each = comparable(x.shape[axis], first, counting(x.shape[axis], x, axis, x.ndim))
+    return (first == each).to(x.dtype)
 
 
 def _softmax_like(name: str, function: Callable[..., Tensor], gradient: bool = True) -> None:

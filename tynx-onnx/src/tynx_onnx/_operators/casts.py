@@ -83,7 +83,7 @@ def cast_like(
     return _converted(ctx, x, ctx.dtype(1), saturate, round_mode)
 
 
-@lowers("BitCast", since=26)
+@lowers("BitCast", since=26, eager=True)
 def bit_cast(ctx: Context, x: NDArray[Any], *, to: int) -> NDArray[Any]:
     source, target = ctx.dtype(0), dtype_name(to)
     if "string" in (source, target) or bits(source) != bits(target):

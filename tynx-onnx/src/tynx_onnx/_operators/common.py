@@ -84,6 +84,14 @@ def counting(size: int, like: Tensor, axis: int = 0, rank: int = 1) -> Tensor:
     return along(positions(size, like.device), axis, rank)
 
 
+def comparable(size: int, *positions: Tensor) -> Sequence[Tensor]:
+    """Integers to compare with positions below `size`, as floats if those tell them apart.
+
+    A backend fuses a comparison of floats with what reads it.
+    """
+    return [each.float() for each in positions] if size < 1 << 24 else positions
+
+
 def constant(values: Any, like: Tensor, dtype: str | None = None) -> Tensor:
     """Host numbers on `like`'s backend, by default in its dtype."""
     return tynx.tensor(np.asarray(values), dtype or like.dtype, like.device)

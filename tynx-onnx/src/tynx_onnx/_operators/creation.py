@@ -18,6 +18,7 @@ from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators._binding.signature import Context
 from tynx_onnx._operators.common import (
     axis_of,
+    comparable,
     counting,
     expect_rank,
     tensor_dtype,
@@ -40,8 +41,10 @@ def constant_of_shape(
 @lowers("EyeLike", since=9, gradient=False)
 def eye_like(x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
     expect_rank("an input", x, 2)
-    diagonals = counting(x.shape[1], x) - counting(x.shape[0], x, 0, 2)
-    return (diagonals == k).to(tensor_dtype(dtype) if dtype else x.dtype)
+    columns, ones = comparable(
+        x.shape[1], counting(x.shape[1], x), counting(x.shape[0], x, 0, 2) + k
+    )
+    return (columns == ones).to(tensor_dtype(dtype) if dtype else x.dtype)
 
 
 @lowers("Range", since=11, ignores=("stash_type",))
@@ -69,4 +72,5 @@ def one_hot(indices: Tensor, depth: float, values: Tensor, *, axis: int = -1) ->
     axis = axis_of(axis, indices.ndim + 1)
     chosen = indices.long().unsqueeze(axis)
     chosen = where(chosen < 0, chosen + classes, chosen)
-    return where(chosen == counting(classes, chosen, axis, chosen.ndim), values[1], values[0])
+    chosen, each = comparable(classes, chosen, counting(classes, chosen, axis, chosen.ndim))
+    return where(chosen == each, values[1], values[0])

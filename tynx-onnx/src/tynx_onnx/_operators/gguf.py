@@ -16,7 +16,7 @@ from tynx import Tensor
 from tynx.extend.arrays import keep_where
 from tynx.extend.primitives import take, where
 from tynx_onnx._operators._binding.registry import lowers
-from tynx_onnx._operators.common import constant, reshaped, tensor_dtype
+from tynx_onnx._operators.common import MICROSOFT, constant, reshaped, tensor_dtype
 
 _NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _DOUBLED_FLOAT4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -170,3 +170,30 @@ def dequantize_packed(
         raise ValueError(f"expected {blocks * layout.size} bytes for {format} of shape {shape}")
     values = layout.decode(reshaped(x.int(), blocks, layout.size))
     return reshaped(values, *shape).to(tensor_dtype(output_dtype))
+
+
+# ONNX Runtime numbers the formats as GGML does.
+_NUMBERED: dict[int, Format] = {
+    2: "gguf:q4_0", 6: "gguf:q5_0", 8: "gguf:q8_0", 13: "gguf:q5_k", 14: "gguf:q6_k",
+    20: "gguf:iq4_nl", 23: "gguf:iq4_xs", 42: "gguf:q2_0",
+}  # fmt: skip
+
+
+@lowers("GatherPacked", domain=MICROSOFT, gradient=False)
+def gather_packed(
+    table: Tensor,
+    indices: Tensor,
+    *,
+    K: int,
+    packed_type: Literal[2, 6, 8, 13, 14, 20, 23, 42],
+    output_dtype: int = 16,
+) -> Tensor:
+    """An index out of range means row 0, as its schema says."""
+    indices = indices.long()
+    rows = take(table, indices * ((indices >= 0) & (indices < table.shape[0])), axis=0)
+    return dequantize_packed(
+        reshaped(rows, math.prod(rows.shape)),
+        format=_NUMBERED[packed_type],
+        shape=[*indices.shape, K],
+        output_dtype=output_dtype,
+    )

@@ -8,14 +8,15 @@ from typing import Literal
 import tynx
 from tynx import Tensor
 from tynx.extend import primitives
-from tynx.extend.arrays import from_front, keep_where, positions, slice_axis, spread
-from tynx.extend.primitives import gather, scatter, take, where
+from tynx.extend.arrays import keep_where, positions, slice_axis, spread
+from tynx.extend.primitives import PRIMITIVES, gather, scatter, take, where
 from tynx.extend.sizes import replaced, same
 from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import (
     along,
     as_float,
     axis_of,
+    comparable,
     counting,
     expanded,
     expect_rank,
@@ -28,7 +29,7 @@ Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 def _from_front(indices: Tensor, size: int) -> Tensor:
     if not indices.dtype.is_integer:
         raise TypeError(f"expected integer indices, got {indices.dtype}")
-    return from_front(indices, size)
+    return PRIMITIVES["from_front"](indices.long(), size=size)
 
 
 def checked(indices: Tensor, size: int) -> Tensor:
@@ -176,12 +177,16 @@ def reverse_sequence(
     ends = along(checked(lengths.long(), x.shape[time_axis] + 1), batch_axis, x.ndim)
     steps = counting(x.shape[time_axis], x, time_axis, x.ndim)
     sources = where(steps < ends, ends - 1 - steps, steps)
-    return gather(x, expanded(sources, *x.shape), axis=time_axis)
+    samples = counting(x.shape[batch_axis], x, batch_axis, x.ndim)
+    rows = samples * x.shape[1] + sources if time_axis else sources * x.shape[1] + samples
+    table = reshaped(x, x.shape[0] * x.shape[1], *x.shape[2:])
+    return take(table, reshaped(rows, *x.shape[:2]), axis=0)
 
 
 @lowers("Trilu", since=14, moves=True)
 def trilu(x: Tensor, k: int = 0, *, upper: int = 1) -> Tensor:
     if x.ndim < 2:
         raise ValueError(f"expected a matrix or a batch of them, got shape {list(x.shape)}")
-    diagonals = counting(x.shape[-1], x) - counting(x.shape[-2], x, 0, 2)
-    return keep_where(diagonals >= k if upper else diagonals <= k, x)
+    columns, edges = counting(x.shape[-1], x), counting(x.shape[-2], x, 0, 2) + k
+    columns, edges = comparable(x.shape[-1], columns, edges)
+    return keep_where(columns >= edges if upper else columns <= edges, x)

@@ -12,7 +12,7 @@ from tynx import Tensor
 from tynx.extend.arrays import keep_where, transposed
 from tynx.extend.primitives import argmax, concat, gather, where
 from tynx_onnx._ir.values import Value
-from tynx_onnx._operators import creation, indexing, padding, selection, shapes
+from tynx_onnx._operators import creation, indexing, linear, padding, selection, shapes
 from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators._binding.signature import Context
 from tynx_onnx._operators.common import (
@@ -71,6 +71,14 @@ def distances(
     expect_rank("B", b, 2)
     squares = ((a * a).sum(1, True) + (b * b).sum(1) - 2 * (a @ transposed(b))).relu()
     return squares.sqrt() if metric == "euclidean" else squares
+
+
+@lowers("SparseToDenseMatMul", domain=MICROSOFT)
+def sparse_to_dense_mat_mul(
+    a: Tensor, b: Tensor, *, alpha: float = 1.0, transA: int = 0, transB: int = 0
+) -> Tensor:
+    """A sparse initializer is dense once it is loaded."""
+    return linear.gemm(a, b, alpha=alpha, transA=transA, transB=transB)
 
 
 @lowers("MatMulInteger16", domain=MICROSOFT)

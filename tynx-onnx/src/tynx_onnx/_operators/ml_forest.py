@@ -14,11 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tynx import Tensor
-from tynx.extend.primitives import PRIMITIVES, concat, take, where
+from tynx.extend.primitives import concat, forest, take, where
 from tynx_onnx._ir.values import Known
 from tynx_onnx._operators._binding.signature import Context
-
-forest = PRIMITIVES["forest"]
 
 LEQ, LT, GTE, GT, EQ, NEQ, MEMBER = range(7)
 

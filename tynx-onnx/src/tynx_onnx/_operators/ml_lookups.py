@@ -124,7 +124,9 @@ def one_hot_encoder(
         )
     if not zeros and (positions < 0).any():
         raise ValueError(f"expected one of the categories, got {x[positions < 0].tolist()[0]!r}")
-    return np.asarray(positions[..., None] == np.arange(len(categories)), np.float32)
+    encoded, known = np.zeros((x.size, len(categories)), np.float32), np.flatnonzero(positions >= 0)
+    encoded[known, positions.reshape(-1)[known]] = 1
+    return encoded.reshape(*x.shape, len(categories))
 
 
 @lowers("ZipMap", domain=ML, eager=True)

@@ -24,6 +24,7 @@ from tynx_onnx._operators.common import (
     clamped,
     constant,
     counting,
+    expanded,
     expect_length,
     expect_rank,
     moved,
@@ -138,13 +139,15 @@ def affine_grid(theta: Tensor, size: list[int], *, align_corners: int = 0) -> Te
         raise ValueError(
             f"expected a matrix for each image of size {size}, got {list(theta.shape)}"
         )
-    columns = reshaped(transposed(as_float(theta)), size[0], *(1,) * rank, rank + 1, rank)
-    grid = columns[..., rank, :]
+    wide, units = as_float(theta), []
     for axis, extent in enumerate(extents):
-        at = counting(extent, theta, 1 + axis, rank + 2).to(grid.dtype) * 2
+        at = counting(extent, theta, axis, rank + 1).to(wide.dtype) * 2
         unit = at / size_max(extent - 1, 1) if align_corners else (at + 1) / extent
-        grid = grid + (unit - 1) * columns[..., rank - 1 - axis, :]
-    return grid.to(theta.dtype)
+        units.append(expanded(unit - 1, *extents, 1))
+    points = tynx.cat([*units[::-1], tynx.ones_like(units[0])], rank)
+    matrices = reshaped(wide, size[0] * rank, rank + 1)
+    grid = matrices @ transposed(reshaped(points, math.prod(extents), rank + 1))
+    return moved(reshaped(grid, size[0], rank, *extents), 1, rank + 1).to(theta.dtype)
 
 
 @lowers("DeformConv", since=19)
@@ -295,15 +298,13 @@ def roi_align_from_corner(
     )
 
 
-def _greatest_in_bins(x: Tensor, first: int, last: int, bins: int) -> Tensor:
-    """Pool the positions from `first` to `last` of axis 2. A bin outside `x` holds 0."""
-    edges = np.arange(bins + 1, dtype=np.float32) * (np.float32(max(last - first + 1, 1)) / bins)
-    low = (np.floor(edges[:-1]).astype(np.int64) + first).clip(0, x.shape[2])
-    high = (np.ceil(edges[1:]).astype(np.int64) + first).clip(0, x.shape[2])
-    # A short bin repeats its last position.
-    at = np.minimum(low[:, None] + np.arange(max((high - low).max(), 1)), high[:, None] - 1)
-    pooled = reductions.greatest(take(x, constant(at.clip(0), x, "int64"), axis=2), (3,), False)
-    return keep_where(constant(high > low, x, "bool"), pooled)
+def _bins(first: NDArray[Any], last: NDArray[Any], bins: int, size: int) -> NDArray[Any]:
+    """For each region and bin, its first position in the image and its count of them."""
+    steps = (last - first + 1).clip(1).astype(np.float32)[:, None] / np.float32(bins)
+    edges = np.arange(bins + 1, dtype=np.float32) * steps
+    low = (np.floor(edges[:, :-1]).astype(np.int64) + first[:, None]).clip(0, size)
+    high = (np.ceil(edges[:, 1:]).astype(np.int64) + first[:, None]).clip(0, size)
+    return np.stack([low, high - low])
 
 
 @lowers("MaxRoiPool", eager=True)
@@ -315,11 +316,20 @@ def max_roi_pool(
     if rois.shape[1:] != (5,):
         raise ValueError(f"expected regions of shape (n, 5), got {list(rois.shape)}")
     scaled = rois[:, 1:].astype(np.float32) * np.float32(spatial_scale)
-    corners = np.trunc(scaled + np.copysign(0.5, scaled)).astype(np.int64).tolist()
-    pooled = []
-    for image, (left, top, right, bottom) in zip(rois[:, 0], corners, strict=True):
-        if not 0 <= image < x.shape[0]:
-            raise IndexError(f"expected a batch index below {x.shape[0]}, got {image}")
-        columns = transposed(_greatest_in_bins(x[int(image)], left, right, pooled_shape[1]))
-        pooled.append(transposed(_greatest_in_bins(columns, top, bottom, pooled_shape[0])))
-    return tynx.stack(pooled) if pooled else zeros_as(x, (0, x.shape[1], *pooled_shape))
+    left, top, right, bottom = np.trunc(scaled + np.copysign(0.5, scaled)).astype(np.int64).T
+    (images, channels, height, width), image = x.shape, rois[:, :1, None].astype(np.int64)
+    for outside in image[(image < 0) | (image >= images)][:1]:
+        raise IndexError(f"expected a batch index below {images}, got {outside}")
+    row, rows = _bins(top, bottom, pooled_shape[0], height)[:, :, :, None]
+    column, columns = _bins(left, right, pooled_shape[1], width)[:, :, None, :]
+    # An empty bin reads a last pixel of zeros, and a short one reads its last position again.
+    pixels = tynx.cat([_pixels(x), zeros_as(x, (1, channels))])
+    pooled = None
+    for down, across in np.ndindex(rows.max(initial=1), columns.max(initial=1)):
+        at = (image * height + row + np.minimum(down, rows - 1)) * width
+        at = at + column + np.minimum(across, columns - 1)
+        at = np.where((rows > 0) & (columns > 0), at, images * height * width)
+        found = take(pixels, constant(at, x, "int64"), axis=0)
+        pooled = found if pooled is None else where(found > pooled, found, pooled)
+    assert pooled is not None
+    return permuted(pooled, 0, 3, 1, 2)

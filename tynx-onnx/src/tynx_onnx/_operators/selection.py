@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tynx import Tensor
 from tynx.extend import primitives
 from tynx.extend.arrays import slice_axis
-from tynx.extend.primitives import PRIMITIVES, gather, take
+from tynx.extend.primitives import gather, take
 from tynx_onnx._ir import values
 from tynx_onnx._ir.values import Value
 from tynx_onnx._operators._binding.registry import lowers
@@ -25,7 +25,7 @@ from tynx_onnx._operators.common import axis_of, constant, reshaped
 @lowers("TopK", ignores=("sorted",))
 def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1) -> tuple[Tensor, Tensor]:
     axis = axis_of(axis, x.ndim)
-    indices = PRIMITIVES["top_k"](x.detach(), k=k, axis=axis, descending=bool(largest))
+    indices = primitives.top_k(x.detach(), k=k, axis=axis, descending=bool(largest))
     return gather(x, indices, axis=axis), indices
 
 
@@ -116,9 +116,7 @@ def non_max_suppression(
     limit = max(min(max_output_boxes_per_class, int(scores.shape[2])), 0)
     overlap, floor = float(iou_threshold), float(score_threshold)
     if boxes.device.type == "cpu":
-        found = PRIMITIVES["suppress_boxes"](
-            boxes, scores, limit=limit, overlap=overlap, floor=floor
-        )
+        found = primitives.suppress_boxes(boxes, scores, limit=limit, overlap=overlap, floor=floor)
         chosen = found.numpy()
     else:  # One box after another is no work for a GPU, and the count must reach the host anyway.
         chosen = _suppressed_on_host(boxes.numpy(), scores.numpy(), limit, overlap, floor)
