@@ -10,6 +10,8 @@ mod primitives;
 mod simd;
 mod storage;
 mod tensor;
+#[cfg(test)]
+mod tests;
 mod threads;
 
 use std::sync::Once;

@@ -157,3 +157,50 @@ impl Heap {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tests::for_seeds;
+
+    #[test]
+    fn blocks_never_overlap_and_all_memory_goes_back() {
+        for_seeds(10, |random| {
+            let (mut heap, mut live) = (Heap::new(), Vec::<(usize, usize)>::new());
+            for _ in 0..400 {
+                if random.within(0..=2) == 0 && !live.is_empty() {
+                    let (start, bytes) = live.swap_remove(random.within(0..=live.len() - 1));
+                    heap.release(start, bytes);
+                    continue;
+                }
+                let bytes = (random.within(1..=3) * ALIGN) << random.within(0..=19);
+                let start = heap.allocate(bytes).unwrap();
+                let holds = |r: &Region| r.start <= start && start + bytes <= r.start + r.bytes;
+                assert!(start.is_multiple_of(ALIGN) && heap.regions.iter().any(holds));
+                assert!(live.iter().all(|&(at, len)| at + len <= start || start + bytes <= at));
+                live.push((start, bytes));
+            }
+            live.into_iter().for_each(|(start, bytes)| heap.release(start, bytes));
+            assert_eq!(heap.free_by_address.len(), heap.regions.len());
+            heap.return_regions(Duration::ZERO);
+            assert!(heap.regions.is_empty() && heap.free_by_size.is_empty());
+        });
+    }
+
+    #[test]
+    fn the_shared_heap_serves_threads_at_once() {
+        let user = |mark: u8| {
+            for bytes in (2000..90_000).step_by(997) {
+                let start = allocate(bytes).unwrap();
+                // SAFETY: the block is this thread's until it is released.
+                unsafe {
+                    start.write_bytes(mark, bytes);
+                    std::thread::yield_now();
+                    assert_eq!([start.read(), start.add(bytes - 1).read()], [mark; 2]);
+                    release(start, bytes);
+                }
+            }
+        };
+        std::thread::scope(|scope| (0..4).for_each(|mark| _ = scope.spawn(move || user(mark))));
+    }
+}

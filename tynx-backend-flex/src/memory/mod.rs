@@ -1,5 +1,7 @@
 //! Memory for tensors and for kernels' temporaries.
 
+#[cfg(all(test, unix))]
+mod guarded;
 mod heap;
 mod lock;
 
@@ -11,6 +13,10 @@ use std::slice;
 
 use tynx_burn::{Error, ErrorKind, Result};
 
+#[cfg(all(test, unix))]
+use guarded as large;
+#[cfg(not(all(test, unix)))]
+use heap as large;
 pub use lock::{Locked, prepare_for_fork};
 
 /// Up to this size the system allocator is quicker than the heap, and never page-faults.
@@ -37,6 +43,11 @@ unsafe impl Send for Block {}
 // SAFETY: a shared block gives out only shared slices and raw pointers.
 unsafe impl Sync for Block {}
 
+#[inline]
+fn is_small(bytes: usize) -> bool {
+    bytes <= SMALL_BYTES && !cfg!(test)
+}
+
 fn small_layout(bytes: usize) -> Layout {
     Layout::from_size_align(bytes.max(1), SMALL_ALIGN).expect("a small size is valid")
 }
@@ -49,13 +60,13 @@ pub fn out_of_memory(bytes: usize) -> Error {
 impl Block {
     #[inline]
     pub fn new(bytes: usize) -> Result<Self> {
-        let start = if bytes <= SMALL_BYTES {
+        let start = if is_small(bytes) {
             // SAFETY: the layout's size is not zero, and that many bytes are then set. `calloc`
             // would bypass glibc's per-thread cache; the opaque count stops LLVM from calling it.
             NonNull::new(unsafe { alloc::alloc(small_layout(bytes)) })
                 .inspect(|start| unsafe { start.write_bytes(0, std::hint::black_box(bytes)) })
         } else {
-            heap::allocate(bytes)
+            large::allocate(bytes)
         };
         Ok(Self { start: start.ok_or_else(|| out_of_memory(bytes))?, bytes })
     }
@@ -89,12 +100,12 @@ impl Block {
 impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
-        if self.bytes <= SMALL_BYTES {
+        if is_small(self.bytes) {
             // SAFETY: `new` allocated it with this layout.
             unsafe { alloc::dealloc(self.start.as_ptr(), small_layout(self.bytes)) }
         } else {
             // SAFETY: `new` took it from the heap, with this size.
-            unsafe { heap::release(self.start, self.bytes) }
+            unsafe { large::release(self.start, self.bytes) }
         }
     }
 }

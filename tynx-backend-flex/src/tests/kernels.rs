@@ -1,0 +1,208 @@
+use tynx_burn::{Binary, Combine, Dims, Op, Reduce, Scalar, Unary, Window};
+
+use super::{Random, at, elements, expect, for_seeds, indices_of, run, with};
+use crate::tensor::Tensor;
+
+fn one(op: Op, inputs: &[&Tensor]) -> Tensor {
+    run(&op, inputs).remove(0)
+}
+
+/// The elements along `axis` through `index`.
+fn line(x: &Tensor, index: &[usize], axis: usize) -> Vec<f64> {
+    (0..x.shape()[axis]).map(|place| at(x, &with(index, axis, place))).collect()
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn softmax(row: &[f64]) -> Vec<f64> {
+    let total: f64 = row.iter().map(|x| x.exp()).sum();
+    row.iter().map(|x| x.exp() / total).collect()
+}
+
+/// The gradient `dx` of a linear `x -> y` satisfies `<g, y> = <dx, x>`.
+#[track_caller]
+fn expect_adjoint(g: &Tensor, y: &Tensor, dx: &Tensor, x: &Tensor) {
+    let (forward, backward) = (dot(&elements(g), &elements(y)), dot(&elements(dx), &elements(x)));
+    assert!((forward - backward).abs() < 2e-3 * (1.0 + forward.abs()), "{forward} and {backward}");
+}
+
+fn operand(random: &mut Random) -> (Tensor, usize) {
+    let mut shape = random.shape(1..=3, 7);
+    let long = random.within(0..=shape.len() - 1);
+    shape[long] = random.within(1..=70);
+    (random.tensor(&shape), random.within(0..=shape.len() - 1))
+}
+
+#[test]
+fn elementwise() {
+    for_seeds(150, |random| {
+        let (a, axis) = operand(random);
+        let b = random.tensor(&with(a.shape(), axis, 1));
+        expect(&one(Op::Binary(Binary::Mul), &[&a, &b]), |i| at(&a, i) * at(&b, i));
+        expect(&one(Op::Binary(Binary::Maximum), &[&b, &a]), |i| at(&a, i).max(at(&b, i)));
+        expect(&one(Op::Unary(Unary::Tanh), &[&a]), |i| at(&a, i).tanh());
+    });
+}
+
+#[test]
+fn reductions_and_rows() {
+    for_seeds(100, |random| {
+        let (x, axis) = operand(random);
+        let reduced =
+            |kind| one(Op::Reduce { kind, axes: [axis][..].into(), keepdims: true }, &[&x]);
+        expect(&reduced(Reduce::Sum), |i| line(&x, i, axis).iter().sum());
+        expect(&reduced(Reduce::Max), |i| line(&x, i, axis).into_iter().fold(-9.0, f64::max));
+        expect(&one(Op::Cumsum { axis }, &[&x]), |i| line(&x, i, axis)[..=i[axis]].iter().sum());
+        expect(&one(Op::Softmax { axis }, &[&x]), |i| softmax(&line(&x, i, axis))[i[axis]]);
+        let last = x.rank() - 1;
+        let [weight, bias] = [0; 2].map(|_| random.tensor(&x.shape()[last..]));
+        expect(&one(Op::LayerNorm { eps: 0.1 }, &[&x, &weight, &bias]), |i| {
+            let row = line(&x, i, last);
+            let mean = row.iter().sum::<f64>() / row.len() as f64;
+            let variance = dot(&row, &row) / row.len() as f64 - mean * mean;
+            (at(&x, i) - mean) / (variance + 0.1).sqrt() * at(&weight, i) + at(&bias, i)
+        });
+    });
+}
+
+#[test]
+fn movement() {
+    for_seeds(100, |random| {
+        let (x, axis) = operand(random);
+        let (size, shape) = (x.shape()[axis], with(x.shape(), axis, random.within(1..=9)));
+        let (places, updates) = (random.indices(&shape, size), random.tensor(&shape));
+        let gathered = one(Op::Gather { axis }, &[&x, &places]);
+        expect(&gathered, |i| at(&x, &with(i, axis, at(&places, i) as usize)));
+        expect(&one(Op::Scatter { axis, combine: Combine::Add }, &[&x, &places, &updates]), |i| {
+            let pairs = line(&places, i, axis).into_iter().zip(line(&updates, i, axis));
+            pairs
+                .filter(|pair| pair.0 as usize == i[axis])
+                .fold(at(&x, i), |sum, pair| sum + pair.1)
+        });
+        let rows = random.indices(&[shape[axis]], size);
+        let taken = one(Op::Take { axis }, &[&x, &rows]);
+        expect(&taken, |i| at(&x, &with(i, axis, at(&rows, &[i[axis]]) as usize)));
+        let amounts = with(&vec![0; x.rank()], axis, 2);
+        let pad = Op::Pad { before: amounts.clone(), after: amounts, value: Scalar::Int(5) };
+        expect(&one(pad, &[&x]), |i| match i[axis].checked_sub(2).filter(|&own| own < size) {
+            Some(own) => at(&x, &with(i, axis, own)),
+            None => 5.0,
+        });
+    });
+}
+
+#[test]
+fn products() {
+    let check = |random: &mut Random, [batch, m, k, n]: [usize; 4]| {
+        let shared = if random.flag() { 1 } else { batch };
+        let (a, b) = (random.tensor(&[batch, m, k]), random.tensor(&[shared, k, n]));
+        // The second call finds `b` packed.
+        for _ in 0..2 {
+            expect(&one(Op::Matmul, &[&a, &b]), |i| dot(&line(&a, i, 2), &line(&b, i, 1)));
+        }
+    };
+    for_seeds(50, |random| {
+        let sizes = [2, 15, 35, 70].map(|most| random.within(1..=most));
+        check(random, sizes);
+    });
+    for_seeds(3, |random| check(random, [1, 1, 515, 521]));
+}
+
+#[test]
+fn attention() {
+    for_seeds(30, |random| {
+        let [heads, m, n, d] = [2, 8, 20, 19].map(|most| random.within(1..=most));
+        let [q, k, v] = [m, n, n].map(|length| random.tensor(&[1, heads, length, d]));
+        let y = one(Op::Attention { scale: 0.5 }, &[&q, &k, &v]);
+        expect(&y, |i| {
+            let score = |key| 0.5 * dot(&line(&q, i, 3), &line(&k, &with(i, 2, key), 3));
+            dot(&softmax(&(0..n).map(score).collect::<Vec<_>>()), &line(&v, i, 2))
+        });
+        let g = random.tensor(y.shape());
+        expect_adjoint(
+            &g,
+            &y,
+            &run(&Op::AttentionBackward { scale: 0.5 }, &[&g, &q, &k, &v])[2],
+            &v,
+        );
+    });
+}
+
+/// A window that fits an image of at least 5 by 5, and its kernel.
+fn window(random: &mut Random) -> (Box<Window>, Dims) {
+    let plain = random.flag();
+    let mut pair = |range: std::ops::RangeInclusive<usize>, usual| -> Dims {
+        (0..2).map(|_| if plain { usual } else { random.within(range.clone()) }).collect()
+    };
+    let (strides, dilations, kernel) = (pair(1..=2, 1), pair(1..=2, 1), pair(1..=3, 3));
+    (
+        Box::new(Window {
+            strides,
+            dilations,
+            pads_before: pair(0..=1, 1),
+            pads_after: pair(0..=1, 1),
+        }),
+        kernel,
+    )
+}
+
+/// The element under a tap of the window at `index`, unless it is padding.
+fn tapped(x: &Tensor, window: &Window, index: &[usize], tap: &[usize]) -> Option<f64> {
+    let place = |axis: usize| {
+        let padded = index[axis + 2] * window.strides[axis] + tap[axis] * window.dilations[axis];
+        padded.checked_sub(window.pads_before[axis]).filter(|&own| own < x.shape()[axis + 2])
+    };
+    Some(at(x, &[index[0], index[1], place(0)?, place(1)?]))
+}
+
+#[test]
+fn convolutions() {
+    for_seeds(40, |random| {
+        let (window, kernel) = window(random);
+        let [groups, depth, filters] = match random.within(0..=7) {
+            0 => [1, 32, 32],
+            1 | 2 => [random.within(2..=20), 1, 1],
+            _ => [2, 4, 18].map(|most| random.within(1..=most)),
+        };
+        let size = [0; 2].map(|_| random.within(5..=8));
+        let x = random.tensor(&[1, groups * depth, size[0], size[1]]);
+        let w = random.tensor(&[groups * filters, depth, kernel[0], kernel[1]]);
+        w.cache().mark_stable();
+        let y = one(Op::Conv { window: window.clone(), groups }, &[&x, &w]);
+        expect(&y, |i| {
+            let term = |tap: Dims| {
+                let under =
+                    tapped(&x, &window, &with(i, 1, i[1] / filters * depth + tap[0]), &tap[1..]);
+                under.unwrap_or(0.0) * at(&w, &[i[1], tap[0], tap[1], tap[2]])
+            };
+            indices_of(&w.shape()[1..]).map(term).sum()
+        });
+        let g = random.tensor(y.shape());
+        let dx = one(
+            Op::ConvInputGrad { window: window.clone(), groups, size: size[..].into() },
+            &[&g, &w],
+        );
+        expect_adjoint(&g, &y, &dx, &x);
+        expect_adjoint(&g, &y, &one(Op::ConvWeightGrad { window, groups, kernel }, &[&g, &x]), &w);
+    });
+}
+
+#[test]
+fn pools() {
+    for_seeds(60, |random| {
+        let (mut window, kernel) = window(random);
+        if kernel.contains(&1) {
+            (window.pads_before, window.pads_after) = ([0; 2][..].into(), [0; 2][..].into());
+        }
+        let shape = [2, random.within(1..=20), random.within(5..=9), random.within(5..=9)];
+        let x = random.tensor(&shape);
+        let y = one(Op::MaxPool { window: window.clone(), kernel: kernel.clone() }, &[&x]);
+        expect(&y, |i| {
+            indices_of(&kernel).filter_map(|tap| tapped(&x, &window, i, &tap)).fold(-9.0, f64::max)
+        });
+        let g = random.tensor(y.shape());
+        expect_adjoint(&g, &y, &one(Op::MaxPoolBackward { window, kernel }, &[&g, &x]), &x);
+    });
+}
