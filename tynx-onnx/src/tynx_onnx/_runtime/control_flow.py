@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from tynx_onnx._ir.values import (
     describe,
 )
 from tynx_onnx._runtime.interpreter import Environment, Instruction
+from tynx_onnx._runtime.loop_bodies import Runs, keeps_its_condition, without_appends
 
 if TYPE_CHECKING:
     from tynx_onnx._runtime.runner import Runner
@@ -54,9 +55,9 @@ class IfInstruction(Instruction):
 class _BodyInstruction(Instruction):
     eager = True
 
-    def __init__(self, node: OnnxNode, plan: _Plan) -> None:
+    def __init__(self, node: OnnxNode, plan: _Plan, body: OnnxGraph | None = None) -> None:
         super().__init__(node)
-        self.body = plan(node.attributes["body"])
+        self.body = plan(body or node.attributes["body"])
 
     def stack(self, items: list[Value], output: int, axis: int, device: str) -> Value:
         """Join the values that the body gave as this output, one from each iteration."""
@@ -71,6 +72,20 @@ class _BodyInstruction(Instruction):
             return Narrow(tynx.stack(wide, axis), stored[0].dtype)
         return tynx.stack([as_tensor(item, device) for item in stored], axis)
 
+    def _add_run(self, runs: list[Tensor], items: list[Value], run: Tensor) -> None:
+        """Append a run, after the single iterations that came before it."""
+        if items:
+            runs.append(as_tensor(self.stack(items, 0, 0, run.device), run.device))
+            items.clear()
+        runs.append(run)
+
+    def joined(self, runs: list[Tensor], items: list[Value], output: int, device: str) -> Value:
+        """`stack` along the first axis, for iterations that may follow some runs."""
+        if not runs:
+            return self.stack(items, output, 0, device)
+        rest = [as_tensor(self.stack(items, output, 0, device), device)] if items else []
+        return tynx.cat(runs + rest)
+
     def _empty(self, output: int, axis: int) -> Known:
         """With no iteration to go by, the type is the one that the body declares."""
         attributes = self.node.proto.attribute if self.node.proto is not None else ()
@@ -84,28 +99,71 @@ class _BodyInstruction(Instruction):
         return Known(np.empty(shape, numpy_dtype(dtype)), dtype)
 
 
+_TRUE = Known(np.array(True))
+
+
+def _loop_step(index: int, states: list[Any], feeds: list[Any]) -> list[Value]:
+    return [feeds[0] + index, _TRUE, *states]
+
+
 class LoopInstruction(_BodyInstruction):
+    def __init__(self, node: OnnxNode, plan: _Plan) -> None:
+        body, self._appended = without_appends(node.attributes["body"])
+        super().__init__(node, plan, body)
+        states = len(body.inputs) - 2
+        self._stacked = len(body.outputs) - 1 - states - len(self._appended)
+        listed = range(self._stacked, self._stacked + len(self._appended))
+        self._runs = Runs(node, self.body, _loop_step, states, 1, listed)
+        self._keeps_going = keeps_its_condition(body)
+
     def compute(self, inputs: list[Value], environment: Environment) -> Sequence[Value]:
-        limit, condition, *carried = [*inputs, None, None][: max(len(inputs), 2)]
+        limit, condition, *given = [*inputs, None, None][: max(len(inputs), 2)]
         trips = None if limit is None else as_number(limit)
         going = condition is None or bool(as_number(condition))
-        flag: Value = Known(np.array(True)) if condition is None else condition
-        scanned: list[list[Value]] = [[] for _ in self.body.graph.outputs[1 + len(carried) :]]
+        # Without a condition of its own, this is a counted loop that ignores the body's.
+        is_counted = trips is not None and (condition is None or self._keeps_going)
+        flag: Value = _TRUE if condition is None or (going and self._keeps_going) else condition
+        states = [value for place, value in enumerate(given) if place not in self._appended]
+        count, stacked = len(states), self._stacked
+        runs: list[list[Tensor]] = [[] for _ in range(stacked)]
+        items: list[list[Value]] = [[] for _ in range(stacked + len(self._appended))]
         iteration = 0
         while going and (trips is None or iteration < trips):
-            flag, *results = self.body([Known(np.array(iteration)), flag, *carried], environment)
-            carried = results[: len(carried)]
-            for items, result in zip(scanned, results[len(carried) :], strict=True):
-                items.append(result)
-            # Without a condition of its own, this is a counted loop that ignores the body's.
-            going = (condition is None and trips is not None) or bool(as_number(flag))
-            iteration += 1
-        first = 1 + len(carried)
-        stacked = [self.stack(s, first + i, 0, environment.device) for i, s in enumerate(scanned)]
-        return [*carried, *stacked]
+            number = Known(np.array(iteration, np.int64))
+            if (
+                self._keeps_going
+                and trips is not None
+                and (n := self._runs.length(trips - iteration))
+            ):
+                results = self._runs(n, [*states, number], environment)
+                for place, result in enumerate(results[count:]):
+                    if place >= stacked:
+                        items[place] += result
+                    else:
+                        self._add_run(runs[place], items[place], result)
+            else:
+                n, (flag, *results) = 1, self.body([number, flag, *states], environment)
+                self._runs.note(states, results)
+                for collected, result in zip(items, results[count:], strict=True):
+                    collected.append(result)
+                going = is_counted or bool(as_number(flag))
+            states, iteration = results[:count], iteration + n
+        for place, appended in zip(self._appended, items[stacked:], strict=True):
+            states.insert(place, [*as_sequence(given[place]), *appended])
+        first, device = 1 + len(given), environment.device
+        return states + [self.joined(runs[i], items[i], first + i, device) for i in range(stacked)]
+
+
+def _scan_step(index: int, states: list[Any], feeds: list[Any]) -> list[Value]:
+    return [*states, *(feed[index] for feed in feeds)]
 
 
 class ScanInstruction(_BodyInstruction):
+    def __init__(self, node: OnnxNode, plan: _Plan) -> None:
+        super().__init__(node, plan)
+        states = len(self.body.graph.inputs) - node.attributes["num_scan_inputs"]
+        self._runs = Runs(node, self.body, _scan_step, states)
+
     def compute(self, inputs: list[Value], environment: Environment) -> Sequence[Value]:
         if self.node.opset < 9:
             return self._scan_batches(inputs[0], inputs[1:], environment)
@@ -124,26 +182,36 @@ class ScanInstruction(_BodyInstruction):
             directions or [0] * count,
             strict=True,
         ):
-            sources.append(as_tensor(value, device).unbind(axis)[:: -1 if backward else 1])
+            source = as_tensor(value, device).movedim(axis, 0)
+            sources.append(source.flip(0) if backward else source)
         if len({len(source) for source in sources}) > 1:
             raise ValueError(f"expected scan inputs of one length, got {list(map(len, sources))}")
 
-        scanned: list[list[Value]] = [[] for _ in range(produced)]
-        for elements in zip(*sources, strict=True):
-            results = self.body([*states, *elements], environment)
-            states = results[: len(states)]
-            for items, result in zip(scanned, results[len(states) :], strict=True):
-                items.append(result)
-        layouts = zip(
-            scanned,
-            attributes.get("scan_output_axes") or [0] * produced,
-            attributes.get("scan_output_directions") or [0] * produced,
-            strict=True,
-        )
-        return states + [
-            self.stack(items[:: -1 if backward else 1], len(states) + index, axis, device)
-            for index, (items, axis, backward) in enumerate(layouts)
-        ]
+        runs: list[list[Tensor]] = [[] for _ in range(produced)]
+        items: list[list[Value]] = [[] for _ in range(produced)]
+        done, kept, length = 0, len(states), len(sources[0])
+        while done < length:
+            if n := self._runs.length(length - done):
+                parts = [source[done : done + n] for source in sources]
+                results = self._runs(n, [*states, *parts], environment)
+                for place, result in enumerate(results[kept:]):
+                    self._add_run(runs[place], items[place], result)
+            else:
+                n, results = 1, self.body([*states, *(s[done] for s in sources)], environment)
+                self._runs.note(states, results)
+                for collected, result in zip(items, results[kept:], strict=True):
+                    collected.append(result)
+            states, done = results[:kept], done + n
+        axes = attributes.get("scan_output_axes") or [0] * produced
+        backward = attributes.get("scan_output_directions") or [0] * produced
+        for place, (axis, is_reversed) in enumerate(zip(axes, backward, strict=True)):
+            if runs[place]:
+                whole = as_tensor(self.joined(runs[place], items[place], 0, device), device)
+                states.append((whole.flip(0) if is_reversed else whole).movedim(0, axis))
+            else:
+                ordered = items[place][:: -1 if is_reversed else 1]
+                states.append(self.stack(ordered, kept + place, axis, device))
+        return states
 
     def _scan_batches(
         self, lengths: Value, inputs: Sequence[Value], environment: Environment

@@ -145,7 +145,7 @@ class Segment:
         """The functions that take `needs` as they come, by the elements of those in `reads`."""
         self.block = Block(stretch.instructions, self.outputs)
         self.has_run_eagerly = False
-        self._tracing = tracing
+        self.tracing = tracing
         self._cases: dict[_Layout, Staged] = {}
         self._sightings: Counter[Hashable] = Counter()
         self.trace_count = 0
@@ -205,7 +205,7 @@ class Segment:
 
     def _prepare(self, environment: Environment) -> tuple[Staged, list[Tensor]] | None:
         """The captured function for these inputs and its arguments, unless they can't be passed."""
-        tracing, device = self._tracing, environment.device
+        tracing, device = self.tracing, environment.device
         layout: list[_OnDevice | _OnHost | None] = []
         tensors: list[Tensor] = []
         read: dict[str, Known] = {}
@@ -244,7 +244,7 @@ class Segment:
 
     def _stays_on_host(self, name: str, value: Known) -> bool:
         is_flag = value.dtype == "bool" and value.array.size == 1
-        is_shape = name in self._tracing.from_shapes and value.array.size <= MAX_SHAPE_ELEMENTS
+        is_shape = name in self.tracing.from_shapes and value.array.size <= MAX_SHAPE_ELEMENTS
         return is_flag or is_shape or value.is_dynamic
 
     def _on_host(self, name: str, value: Known, tensors: list[Tensor], device: str) -> _OnHost:
@@ -254,7 +254,7 @@ class Segment:
         elements = value.array.reshape(-1).tolist()
         varying = tuple(
             (index, symbol)
-            for index, symbol in self._tracing.varying(name, True, tuple(elements))
+            for index, symbol in self.tracing.varying(name, True, tuple(elements))
             if index < len(elements) and 0 <= elements[index] < _MAX_SIZE
         )
         # Capture varies only tensors' sizes, so an integer travels as an axis of an empty tensor.
@@ -279,7 +279,7 @@ class Segment:
 
         if len(self._cases) >= _MAX_CASES:
             self._cases = {}
-        tracing = self._tracing
+        tracing = self.tracing
         is_frozen = not tracing.weights.computed
         staged = Staged(function, dynamic, tracing.simplify, tracing.precision, frozen=is_frozen)
         self._cases[layout] = staged
@@ -289,7 +289,7 @@ class Segment:
         self, layout: _Layout, dynamic: Sequence[Mapping[int, Hashable]], tensors: Sequence[Tensor]
     ) -> list[Any]:
         self._admit((layout, *(tuple(map(hint, tensor.shape)) for tensor in tensors)))
-        environment = Environment(self._tracing.weights)
+        environment = Environment(self.tracing.weights)
         remaining = iter(tensors)
         for name, entry in zip(self.needs, layout, strict=True):
             if isinstance(entry, _OnDevice):
@@ -335,7 +335,7 @@ class Segment:
                 for index, size in enumerate(sizes)
                 if type(size) is Dim
             }
-            self._tracing.expect(name, isinstance(value, Known), varying)
+            self.tracing.expect(name, isinstance(value, Known), varying)
 
 
 def _is_readable(value: Any) -> bool:

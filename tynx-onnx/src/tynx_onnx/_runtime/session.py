@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tynx import Tensor
 from tynx.extend import require_precision, using_threads
 from tynx_onnx._ir.graph import OnnxGraph
 from tynx_onnx._ir.interface import ValueInfo, as_owned_arrays, unknown_name
@@ -19,6 +20,7 @@ from tynx_onnx._runtime.providers import choose_device, provider_name
 from tynx_onnx._runtime.runner import Runner, plan
 
 _MAX_ROUTES = 16
+_AS_THEY_ARE = nullcontext()
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,10 @@ class _Route:
         self.runner, self.inputs = runner, runner.graph.inputs
         self.on_arrays: Callable[[list[Any]], list[Any] | None] | None = None
         """Replays what earlier runs compiled, for arrays that pass the checks which theirs did."""
+
+    def replay_tensors(self, feed: Mapping[str, Any]) -> list[Tensor] | None:
+        direct = self.runner.direct
+        return direct.replay_tensors([*map(feed.get, self.inputs)]) if direct else None
 
 
 class Session:
@@ -126,8 +132,14 @@ class Session:
 
         Gradients flow to any input that requires them.
         """
-        results = self._run_values(None, self._interface.by_name(args, kwargs))
-        return self._interface.as_tensors(results, self._device)
+        feed = self._interface.by_name(args, kwargs)
+        route = self._route(None, feed)
+        with self._own_threads():
+            replayed = route.replay_tensors(feed)
+            if replayed is None:
+                return self._interface.as_tensors(self._computed(route, feed), self._device)
+        names = self._interface.output_names
+        return replayed[0] if len(replayed) == 1 else dict(zip(names, replayed, strict=True))
 
     def run(
         self,
@@ -150,18 +162,24 @@ class Session:
             else:
                 results = replay(arrays)
         if results is None:
-            results = list(map(as_owned_arrays, self._run_values(output_names, input_feed)))
+            # A feed of the usual length may yet have other names.
+            route = self._route(output_names, input_feed)
+            with self._own_threads():
+                results = list(map(as_owned_arrays, self._computed(route, input_feed)))
         return results
 
     def _run_values(self, names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Value]:
         """Check a feed of arrays or tensors, and compute these outputs on the backend."""
         route = self._route(names, feed)
-        direct = route.runner.direct
-        with using_threads(self._device, self._threads) if self._threads else nullcontext():
-            replayed = direct.replay_tensors([*map(feed.get, route.inputs)]) if direct else None
-            if replayed is not None:
-                return [*replayed]
-            results = route.runner(self._accepted(feed, route.inputs))
+        with self._own_threads():
+            replayed = route.replay_tensors(feed)
+            return self._computed(route, feed) if replayed is None else [*replayed]
+
+    def _own_threads(self) -> AbstractContextManager[None]:
+        return using_threads(self._device, self._threads) if self._threads else _AS_THEY_ARE
+
+    def _computed(self, route: _Route, feed: Mapping[str, Any]) -> list[Value]:
+        results, direct = route.runner(self._accepted(feed, route.inputs)), route.runner.direct
         route.on_arrays = direct.array_function() if direct else None
         return results
 

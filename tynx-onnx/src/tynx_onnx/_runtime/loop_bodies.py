@@ -1,0 +1,152 @@
+"""What makes a loop's iterations cheap: appends taken out of its body, and runs captured whole."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import tynx
+from tynx import Tensor
+from tynx.extend.graph import is_tracing
+from tynx_onnx._ir.graph import OnnxGraph, OnnxNode
+from tynx_onnx._ir.values import Value, as_tensor
+from tynx_onnx._runtime.interpreter import Environment, Instruction
+from tynx_onnx._runtime.partition import Stretch
+from tynx_onnx._runtime.segment import Segment
+
+if TYPE_CHECKING:
+    from tynx_onnx._runtime.runner import Runner
+
+_RUN_LENGTHS = (32, 8, 2)
+_MAX_RUN_NODES = 512
+"""A longer body is worth a call of its own."""
+_WARM_ITERATIONS = 64
+"""A loop must have run this often before it is worth tracing runs of it."""
+
+
+def without_appends(body: OnnxGraph) -> tuple[OnnxGraph, list[int]]:
+    """A Loop's body without the sequences that it only appends to, and their places.
+
+    The items that they were given become the body's last outputs.
+    """
+    uses = Counter([*(name for node in body.nodes for name in node.needs), *body.outputs])
+    makers = {name: node for node in body.nodes for name in node.outputs}
+    appends: dict[int, OnnxNode] = {}
+    for place, (given, made) in enumerate(zip(body.inputs[2:], body.outputs[1:], strict=False)):
+        node = makers.get(made)
+        if node is None or (node.domain, node.op_type) != ("", "SequenceInsert"):
+            continue
+        is_at_the_end = len(node.inputs) >= 2 and not any(node.inputs[2:])
+        if is_at_the_end and node.inputs[0] == given and uses[given] == uses[made] == 1:
+            appends[place] = node
+    if not appends:
+        return body, []
+    nodes = [node for node in body.nodes if node not in appends.values()]
+    inputs = [name for i, name in enumerate(body.inputs) if i - 2 not in appends]
+    outputs = [name for i, name in enumerate(body.outputs) if i - 1 not in appends]
+    items = [node.inputs[1] for node in appends.values()]
+    return OnnxGraph(nodes, inputs, outputs + items), list(appends)
+
+
+def keeps_its_condition(body: OnnxGraph) -> bool:
+    """Whether a Loop's body gives back the very condition that it was given."""
+    name = body.outputs[0]
+    for node in reversed(body.nodes):
+        if node.outputs == (name,) and (node.domain, node.op_type) == ("", "Identity"):
+            name = node.inputs[0]
+    return name == body.inputs[1]
+
+
+Step = Callable[[int, list[Any], list[Any]], list[Value]]
+"""The body's inputs, from the number of an iteration in a run, the states and the run's feeds."""
+
+
+class _Run(Instruction):
+    """Some iterations in a row. It gives the states, and what the other outputs collected."""
+
+    def __init__(self, node: OnnxNode, runs: Runs, length: int) -> None:
+        super().__init__(node)
+        self._body, self._step, self._length = runs.body, runs.step, length
+        self._skipped, self._states, self._listed = runs.skipped, runs.states, runs.listed
+        self.needs = [*node.inputs, *runs.body.graph.captures]
+
+    def compute(self, inputs: list[Value], environment: Environment) -> Sequence[Value]:
+        graph, segment = self._body.graph, self._body.only_segment
+        assert segment is not None
+        states, feeds, rows = inputs[: self._states], inputs[self._states :], []
+        for index in range(self._length):
+            given = self._step(index, states, feeds)
+            inner = Environment(environment, zip(graph.inputs, given, strict=True))
+            segment.block.run(inner)
+            results = [inner[name] for name in graph.outputs[self._skipped :]]
+            states = results[: self._states]
+            rows.append([as_tensor(x, environment.device) for x in results[self._states :]])
+        columns = enumerate(map(list, zip(*rows, strict=True)))
+        return states + [items if i in self._listed else tynx.stack(items) for i, items in columns]
+
+
+class Runs:
+    """Runs of a short body's iterations, each as one captured call.
+
+    The body's outputs are `skipped` ones, the `states`, and then those that are collected: as a
+    list if their place is in `listed`, and otherwise stacked.
+    """
+
+    def __init__(
+        self,
+        node: OnnxNode,
+        body: Runner,
+        step: Step,
+        states: int,
+        skipped: int = 0,
+        listed: Collection[int] = (),
+    ) -> None:
+        self.body, self.step = body, step
+        self.states, self.skipped, self.listed = states, skipped, listed
+        self._node, self._iterations = node, 0
+        self._segments: dict[int, tuple[Segment, OnnxNode]] = {}
+        segment, size = body.only_segment, len(body.graph.nodes)
+        is_whole = segment is not None and not segment.reads
+        self._lengths = [n for n in _RUN_LENGTHS if is_whole and n * size <= _MAX_RUN_NODES]
+
+    def note(self, before: Sequence[Any], results: Sequence[Any]) -> None:
+        """Learn from one iteration. States that change shape would have runs traced again."""
+        if self._lengths:
+            self._iterations += 1
+            are_tensors = all(isinstance(x, Tensor) for x in results)
+            if not are_tensors or any(
+                getattr(old, "shape", None) != new.shape
+                for old, new in zip(before, results, strict=False)
+            ):
+                self._iterations = 0
+
+    def length(self, remaining: int) -> int:
+        """How many iterations to run at once, or 0."""
+        if self._iterations < _WARM_ITERATIONS or is_tracing():
+            return 0
+        return next((length for length in self._lengths if length <= remaining), 0)
+
+    def __call__(self, length: int, inputs: list[Value], environment: Environment) -> list[Any]:
+        if length not in self._segments:
+            self._segments[length] = self._segment(length, len(inputs))
+        segment, node = self._segments[length]
+        inner = Environment(environment, zip(node.inputs, inputs, strict=True))
+        segment.run(inner)
+        results: list[Any] = [inner[name] for name in node.outputs]
+        states = zip(inputs[: self.states], results, strict=False)
+        if any(getattr(old, "shape", None) != getattr(new, "shape", ()) for old, new in states):
+            self._iterations = 0
+        return results
+
+    def _segment(self, length: int, inputs: int) -> tuple[Segment, OnnxNode]:
+        body, outputs = self.body.only_segment, len(self.body.graph.outputs) - self.skipped
+        assert body is not None
+        prefix = f"{id(self)}, {length} iterations: "
+        node = replace(
+            self._node,
+            inputs=tuple(f"{prefix}input {i}" for i in range(inputs)),
+            outputs=tuple(f"{prefix}output {i}" for i in range(outputs)),
+        )
+        return Segment(Stretch([_Run(node, self, length)]), node.outputs, body.tracing, None), node
