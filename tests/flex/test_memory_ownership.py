@@ -129,7 +129,7 @@ def test_a_weight_that_is_held_packed_reads_back_bit_for_bit(shape):
     np.testing.assert_array_equal(compiled(x).numpy(), first)
 
 
-@pytest.mark.parametrize("kind", ["session"])
+@pytest.mark.parametrize("kind", ["session", "model", "compiled"])
 def test_a_dropped_model_frees_its_weights_without_the_collector(kind):
     nodes = [
         helper.make_node("MatMul", ["x", "w"], ["y"]),

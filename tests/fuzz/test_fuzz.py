@@ -5,9 +5,9 @@ from collections import Counter
 from fuzz.fuzz import run_case, workplace
 
 
-def test_damaged_models_are_read_or_refused(tmp_path):
+def test_damaged_files_are_read_or_refused(tmp_path):
     path = workplace(tmp_path)
-    results = [run_case(number, path) for number in range(0, 1400, 2)]
+    results = [run_case(number, path) for number in range(1400)]
     assert [details for _, _, details in results if details] == []
     counts = Counter(outcome for _, outcome, _ in results)
     assert min(counts["read"], counts["refused"]) > 100

@@ -72,10 +72,13 @@ def blocks(**options):
 
 
 UNSIGNED = {"activation_type": q.QuantType.QUInt8, "weight_type": q.QuantType.QUInt8}
+OPERATORS = {"quant_format": q.QuantFormat.QOperator, "activation_type": q.QuantType.QUInt8}
 FORMS = {
     "qdq": (cnn, static()),
     "qdq per channel": (cnn, static(per_channel=True)),
     "qdq unsigned": (cnn, static(**UNSIGNED)),
+    "qoperator": (cnn, static(**OPERATORS)),
+    "qoperator per channel": (cnn, static(per_channel=True, **OPERATORS)),
     "dynamic": (cnn, dynamic(weight_type=q.QuantType.QUInt8)),
     "dynamic text": (text, dynamic(per_channel=True)),
     "4 bits, ragged": (cnn, blocks()),

@@ -191,6 +191,7 @@ def save(model: Module, path: objects.Target) -> None:
         named = model.named_parameters()
         return {
             "version": _FORMAT_VERSION,
+            "parted": True,
             "adapters": {name: settings._asdict() for name, settings in present.items()},
             "parameters": {n: p.detach() for n, p in named if n in factors or p.requires_grad},
         }
@@ -205,8 +206,13 @@ def load(model: Module, path: objects.Source, *, freeze: bool = True) -> list[st
     lists it all and nothing changes. With `freeze`, only what the file holds trains afterwards.
     """
     sites, present = _sites(model), _present(model)
-    wanted, values = _read(path)
+    wanted, values, predates_parting = _read(path)
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    # What was a parameter when the file was saved may be a constant now, or several parameters.
+    upgraded, given = model._upgraded(values), set(map(id, values.values()))
+    if predates_parting:
+        values = {name: value for name, value in upgraded.items() if id(value) in given}
+    shapes = {name: tuple(x.shape) for name, x in model.state_dict().items()} | shapes
     problems = [f"the model has no linear weight {name!r}" for name in wanted if name not in sites]
     absent = {factor for name in wanted if name not in sites for factor in adapter_names(name)}
     for name in (name for name in wanted if name in sites):
@@ -228,14 +234,14 @@ def load(model: Module, path: objects.Source, *, freeze: bool = True) -> list[st
 
     _attach(model, sites, {n: s for n, s in wanted.items() if n not in present}, freeze)
     with no_grad():
-        model.load_state_dict(values, strict=False)
+        model.load_state_dict(model.state_dict() | values)
     for name, parameter in model.named_parameters():
         if name in values:
             parameter.requires_grad_(True)
     return list(wanted)
 
 
-def _read(path: objects.Source) -> tuple[dict[str, Settings], dict[str, Tensor]]:
+def _read(path: objects.Source) -> tuple[dict[str, Settings], dict[str, Tensor], bool]:
     saved, kind = objects.read(path, None)
     problem = f"cannot load {objects.describe(path)}: "
     if kind != "lora":
@@ -245,4 +251,5 @@ def _read(path: objects.Source) -> tuple[dict[str, Settings], dict[str, Tensor]]
             f"{problem}expected adapters of version {_FORMAT_VERSION} at most, got version "
             f"{saved['version']}; upgrade tynx"
         )
-    return {name: Settings(**each) for name, each in saved["adapters"].items()}, saved["parameters"]
+    wanted = {name: Settings(**each) for name, each in saved["adapters"].items()}
+    return wanted, saved["parameters"], "parted" not in saved

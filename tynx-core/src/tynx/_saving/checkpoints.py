@@ -10,6 +10,7 @@ from tynx._engine.state import committing
 from tynx._engine.tensor import Tensor, root_cell
 from tynx._saving import objects
 from tynx._saving.container import CheckpointError
+from tynx._saving.former import realigned
 from tynx.nn.module import Module
 from tynx.optim import Optimizer
 from tynx.optim.lr_scheduler import LRScheduler
@@ -76,6 +77,8 @@ def load_checkpoint(
                 "something else; open it with tynx.load"
             )
         saved = {"model": _with_tied_weights(saved, model)}
+    if optimizer is not None and "optimized" in saved:
+        saved |= realigned(saved, model, optimizer, _optimized_names(model, optimizer))
     problems = list(_misfits(saved, parts))
     with committing():
         undo: list[Callable[[], object]] = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from tynx import _files, _plugins
@@ -44,6 +44,8 @@ def load(
     simplify: bool = True,
     outputs: str | Iterable[str] | None = None,
     batch: Literal["dynamic"] | None = None,
+    quantized: Literal["freeze", "train"] = "freeze",
+    initializer_names: Mapping[str, str] | None = None,
 ) -> Model: ...
 
 

@@ -90,7 +90,7 @@ def read(source: Source, device: str | None) -> tuple[Any, str]:
             return structure.decode(tree, tensors, place), metadata["tynx.kind"]
         except DTypeError:
             raise
-        except (LookupError, TypeError, json.JSONDecodeError, RecursionError) as error:
+        except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
             raise CheckpointError(f"its structure is malformed: {error!r}") from None
     except CheckpointError as error:
         raise CheckpointError(f"cannot load {describe(source)}: {error}") from None

@@ -93,12 +93,14 @@ def decode(tree: Any, tensors: Mapping[str, Stored], device: Callable[[], Device
             return _MAPPINGS[tag]((value_of(key), value_of(item)) for key, item in body)
         if tag in ("tensor", "parameter"):
             tensor = tensors[body[0]].tensor(device())
+            if body[1] and not tensor.dtype.is_floating_point:
+                raise TypeError(f"a tensor of {tensor.dtype} requires grad")
             return (Parameter if tag == "parameter" else Tensor.requires_grad_)(tensor, body[1])
         if tag in ("array", "scalar"):
             array = tensors[body].array.copy()
             return array if tag == "array" else array[()]
         readers: dict[str, Any] = {
-            "dtype": _dtypes.as_dtype,
+            "dtype": {str(dtype): dtype for dtype in _dtypes.ALL_DTYPES}.__getitem__,
             "float": float,
             "bytes": bytes.fromhex,
         }

@@ -399,10 +399,19 @@ class Module:
             state = self._state(prefix)
             return OrderedDict((k, x if keep_vars else x.detach()) for k, x in state.items())
 
+    def _upgraded(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+        """An imported model may have had other parameters when this state was saved."""
+        state = dict(state_dict)
+        for path, module in list(self.named_modules()):
+            if upgrade := getattr(type(module), "_upgrade_state", None):
+                upgrade(module, state, f"{path}." if path else "")
+        return state
+
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True
     ) -> IncompatibleKeys:
         """Copy values in. If anything does not fit, the error lists it all and nothing changes."""
+        state_dict = self._upgraded(state_dict)
         own = self._state()
         renamed = {_older_key(key): key for key in own if key not in state_dict}
         state_dict = {

@@ -46,10 +46,17 @@ def locate(model_path: Path | None, location: str) -> Path:
 
 
 def _share_a_hub_cache(model_path: Path, real_model: Path, real_data: Path) -> bool:
-    """In a Hugging Face cache, each file of `snapshots/` is a link into the `blobs/` beside it."""
-    blobs = real_model.parent
-    return (
-        blobs.name == "blobs"
-        and real_data.parent == blobs
-        and model_path.parent.resolve().is_relative_to(blobs.parent / "snapshots")
-    )
+    """In a Hugging Face cache, each file of `snapshots/` is a link into the `blobs/` beside it.
+
+    A blob may in turn be a link into the `blobs/` that the cache's repositories share.
+    """
+    for folder in model_path.parent.resolve().parents:
+        if folder.name == "snapshots":
+            own, shared = folder.parent / "blobs", folder.parent.parent / "blobs"
+            is_repository = "--" in folder.parent.name
+            if all(
+                path.parent == own or (is_repository and path.parent.parent == shared)
+                for path in (real_model, real_data)
+            ):
+                return True
+    return False

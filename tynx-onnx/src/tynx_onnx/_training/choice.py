@@ -14,6 +14,11 @@ from tynx_onnx._training.flow import Flow
 from tynx_onnx._training.roles import Role, assign_roles
 
 
+def judged(imported: Imported, flow: Flow, encodings: Mapping[str, Encoding]) -> dict[str, Role]:
+    values = imported.values
+    return assign_roles(flow, imported.stored, lambda name: as_array(values[name]), encodings)
+
+
 def choose(
     imported: Imported,
     flow: Flow,
@@ -22,8 +27,7 @@ def choose(
     given_names: Mapping[str, str],
 ) -> tuple[dict[str, Role], dict[str, str]]:
     """The role and the readable name of every stored tensor. Those with an encoding can train."""
-    values = imported.values
-    roles = assign_roles(flow, imported.stored, lambda name: as_array(values[name]), encodings)
+    roles = judged(imported, flow, encodings)
     masters = [key for key in encodings if roles[key].kind == "parameter"]
     names = naming.renamed(naming.readable_names(flow, roles, masters), given_names)
     if trainable != "auto":

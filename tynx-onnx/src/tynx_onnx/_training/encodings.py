@@ -39,7 +39,7 @@ _OPERANDS: dict[tuple[str, int], tuple[int, int, int]] = {
     **{("QEmbedLayerNormalization", at): (at + 6, at + 11, 0) for at in range(2, 7)},
 }
 _BIASES = {("QLinearConv", 8), ("QGemm", 6)}
-_MOVES = ("Gather", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+MOVES = ("Gather", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 class Encoding(NamedTuple):
@@ -137,7 +137,7 @@ def find_encodings(flow: Flow, stored: Mapping[str, Stored], read: Reader) -> di
 
 def _sites(flow: Flow, name: str, moves: tuple[OnnxNode, ...]) -> Iterator[_Site]:
     for edge in flow.leaving[name]:
-        if edge.node.op_type in _MOVES and edge.position == 0 and len(moves) < 4:
+        if edge.node.op_type in MOVES and edge.position == 0 and len(moves) < 4:
             yield from _sites(flow, edge.target, (*moves, edge.node))
         elif edge.position is not None:
             yield _Site(edge.node, edge.position, moves)
@@ -231,6 +231,9 @@ class _Finder:
         for move in reversed(site.moves):
             if move.op_type == "Transpose" and not block and -len(shape) <= axis < len(shape):
                 axis = move.attributes.get("perm", range(len(shape))[::-1])[axis]
+            elif move.op_type == "Gather" and move.attributes.get("axis", 0) == 0:
+                if block or not -len(shape) < axis < 0:
+                    raise _Unknown
             elif move.op_type != "Identity":
                 raise _Unknown
         if not -len(shape) <= axis < len(shape):

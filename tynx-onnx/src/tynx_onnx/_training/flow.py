@@ -14,7 +14,7 @@ from tynx_onnx._operators._binding import registry
 from tynx_onnx._runtime import control_flow
 
 _FLOAT_CODES = {dtype_code(name) for name in FLOATS} | {"FLOAT", "FLOAT16", "DOUBLE"}
-_STRAIGHT_THROUGH = ("QuantizeLinear", "DynamicQuantizeLinear")
+_STRAIGHT_THROUGH = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul")
 # These take only a shape or a dtype from the input at this position.
 _SHAPE_ONLY = {
     ("Shape", 0),

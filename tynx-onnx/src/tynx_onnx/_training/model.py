@@ -22,6 +22,7 @@ from tynx.extend import as_device, copy_of, destination, state_lock, watch_write
 from tynx.extend.graph import is_tracing, outside_trace
 from tynx.nn import Module, Parameter
 from tynx_onnx._editing import head
+from tynx_onnx._ir.dtypes import FLOATS
 from tynx_onnx._ir.graph import OnnxGraph
 from tynx_onnx._ir.interface import ValueInfo, unknown_name
 from tynx_onnx._ir.values import Known, Narrow, Value, as_array, as_tensor
@@ -35,6 +36,8 @@ from tynx_onnx._training.adapters import ModelHost
 from tynx_onnx._training.choice import choose
 from tynx_onnx._training.encodings import Encoding, find_encodings
 from tynx_onnx._training.flow import Flow
+from tynx_onnx._training.former import newcomers
+from tynx_onnx._training.merged import parted
 from tynx_onnx._training.names import select
 from tynx_onnx._training.report import TrainabilityReport, build_report
 from tynx_onnx._training.roles import Role
@@ -47,6 +50,7 @@ class _Binding(NamedTuple):
     """The runners that were built for one arrangement of the model's modules."""
 
     modules: list[Module]
+    """Without the model itself, which would then outlive its last user."""
     revisions: list[object]
     tensors: dict[str, Tensor]
     weights: Weights
@@ -83,6 +87,7 @@ class Model(layers.Layer):
         self._names: dict[str, str] = {}
         self._binding: _Binding | None = None
         imported = import_model(source, self._device, whole=True, outputs=outputs, batch=batch)
+        imported, copies = parted(imported)
         self._trains_quantised = quantized == "train"
         self._encodings: dict[str, Encoding] = {}
         if self._trains_quantised:
@@ -92,6 +97,7 @@ class Model(layers.Layer):
         flow = self._flow(imported)
         roles, names = choose(imported, flow, trainable, self._encodings, initializer_names or {})
         self._adopt(imported, roles, names)
+        self._newcomers = newcomers(roles, copies, flow)
         self._warn_of_frozen_weights(flow)
 
     def _graph(self, imported: Imported, *, runs: bool) -> OnnxGraph:
@@ -166,7 +172,14 @@ class Model(layers.Layer):
         """Take tensors by position or name. Return the one output, or a dict of them by name."""
         binding, interface = self._bound(), self._imported.interface
         runner, device = self._runner(binding), binding.weights.device
-        inputs = interface.accept(interface.by_name(args, kwargs), device)
+        feed = interface.by_name(args, kwargs)
+        # A call like an earlier one needs no checks, and takes its own snapshot of the weights.
+        direct = runner.direct if len(feed) == len(interface.input_names) else None
+        replayed = direct and direct.replay_tensors([*map(feed.get, interface.input_names)])
+        if replayed:
+            named = dict(zip(interface.output_names, replayed, strict=True))
+            return replayed[0] if len(replayed) == 1 else named
+        inputs = interface.accept(feed, device)
         if is_tracing():
             return interface.as_tensors(runner(inputs), device)
 
@@ -184,13 +197,13 @@ class Model(layers.Layer):
         binding = self._binding
         if (
             binding is None
-            or not all(map(is_, binding.revisions, [each._revision for each in binding.modules]))
+            or not all(map(is_, binding.revisions, [m._revision for m in (self, *binding.modules)]))
             or binding.weights.device != self._device_of(binding.tensors)
         ):
             with outside_trace():
                 binding = self._binding = self._bind()
         if is_tracing():
-            for module in binding.modules:
+            for module in (self, *binding.modules):
                 module._observe()
         return binding
 
@@ -223,7 +236,7 @@ class Model(layers.Layer):
         }
         computed |= self._encoded(tensors)
         constants = {key: value for key, value in imported.values.items() if key not in computed}
-        return _Binding(modules, revisions, tensors, Weights(constants, device, computed), {})
+        return _Binding(modules[1:], revisions, tensors, Weights(constants, device, computed), {})
 
     def _encoded(self, tensors: Mapping[str, Tensor]) -> dict[str, Callable[[], Value]]:
         """What the graph reads of the master weights among these tensors."""
@@ -365,18 +378,66 @@ class Model(layers.Layer):
 
     # Storing
 
+    def _changed_roles(self) -> dict[str, str | None]:
+        """The names that an older state may have or lack, and whose value each then had."""
+        names, stored = self._names, self._imported.stored
+        return {
+            names[key]: names.get(self._newcomers.get(key) or "")
+            for key, role in self._roles.items()
+            if key in self._newcomers
+            or role.kind == "buffer"
+            or (role.kind == "constant" and not role.held and stored[key].dtype in FLOATS)
+        }
+
+    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
+        """Complete a state that was saved when some tensors had other roles."""
+        self._bound()
+        imported, roles = self._imported, dict(self._roles)
+        for key, role in self._roles.items():
+            name, entry = prefix + self._names[key], imported.stored[key]
+            if (
+                role.kind == "constant"
+                and not role.held
+                and entry.dtype in FLOATS
+                and name in state
+            ):
+                roles[key] = Role("buffer", f"{role.reason}, though a loaded state had trained it")
+                self._newcomers[key] = None
+        if roles != self._roles:
+            self._adopt(imported, roles, self._names)
+        if any(prefix + name in state for name in self._state()):
+            for key, source in self._newcomers.items():
+                if key in roles:
+                    name = prefix + self._names.get(source or key, "")
+                    state.setdefault(
+                        prefix + self._names[key], state.get(name, imported.values[key])
+                    )
+
     def save(self, path: str | os.PathLike[str], *, external_data: bool | None = None) -> None:
         """Write the model's graph with its present weights, leaving any old file whole on failure.
 
         Weights go to a data file beside it when they are over 2 GB, or if `external_data` says so.
         """
         binding, imported = self._bound(), self._imported
+        self._warn_of_other_dtypes(binding.tensors)
         with tynx.no_grad(), state_lock:
             now: dict[str, Any] = {key: copy_of(tensor) for key, tensor in binding.tensors.items()}
         with tynx.no_grad():
             encoded = self._encoded(now)
             now |= {key: encode() for key, encode in encoded.items() if key in imported.stored}
         saving.save(imported, imported.values | now, now, path, external_data)
+
+    def _warn_of_other_dtypes(self, tensors: Mapping[str, Tensor]) -> None:
+        for key, tensor in tensors.items():
+            dtype = self._imported.stored[key].dtype
+            if tensor.dtype not in (dtype, "float32"):
+                warnings.warn(
+                    f"the model holds weights as {tensor.dtype}, but save keeps the file's "
+                    f'{dtype}, in which its graph computes; tynx.onnx.quantize(..., to="float16") '
+                    "writes a 16-bit file",
+                    stacklevel=_depth_in_tynx(),
+                )
+                return
 
     def __getstate__(self) -> dict[str, Any]:
         self._bound()
@@ -395,7 +456,7 @@ class Model(layers.Layer):
             raise ValueError(
                 f"expected a model pickled in format {_PICKLE_VERSION} at most, got {version}"
             )
-        state = {"_trains_quantised": False, "_encodings": {}} | state
+        state = {"_trains_quantised": False, "_encodings": {}, "_newcomers": {}} | state
         proto, label, values = stored
         imported = Imported.restored(ModelProto.FromString(proto), label, state["_device"], values)
         vars(self).update(state, _imported=imported)

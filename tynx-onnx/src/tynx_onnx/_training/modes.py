@@ -27,8 +27,12 @@ def in_mode(
     """Rewrite batch norm and dropout, whichever mode the file was exported in."""
     read = {name for node in graph.nodes for name in node.needs} | set(graph.outputs)
     nodes, updates = [], []
+    aliases: dict[str, str] = {}
+    latest: dict[str, str] = {}  # A norm that is applied again goes on from its new statistics.
     for node in graph.nodes:
-        if node.subgraphs:
+        if node.op_type == "Identity" and node.inputs and node.outputs:
+            aliases[node.outputs[0]] = aliases.get(node.inputs[0], node.inputs[0])
+        elif node.subgraphs:
             attributes = {
                 key: in_mode(value, training, buffers, stored)
                 if type(value) is OnnxGraph
@@ -39,7 +43,7 @@ def in_mode(
         elif _depends_on_mode(node) and node.op_type == "Dropout":
             node = _dropout_in_mode(node, training, stored)
         elif _depends_on_mode(node) and read.isdisjoint(node.outputs[1:]):
-            node, update = _batch_norm_in_mode(node, training, buffers)
+            node, update = _batch_norm_in_mode(node, training, buffers, latest, aliases)
             updates += update
         nodes.append(node)
     # The writes come last, so that all before them is still one captured stretch.
@@ -57,9 +61,13 @@ def _dropout_in_mode(node: OnnxNode, training: bool, stored: Collection[str]) ->
 
 
 def _batch_norm_in_mode(
-    node: OnnxNode, training: bool, buffers: Collection[str]
+    node: OnnxNode,
+    training: bool,
+    buffers: Collection[str],
+    latest: dict[str, str],
+    aliases: dict[str, str],
 ) -> tuple[OnnxNode, list[OnnxNode]]:
-    statistics = node.inputs[3:5]
+    statistics = [aliases.get(name, name) for name in node.inputs[3:5]]
     if not training or not node.attributes.get("spatial", 1):
         attributes = {k: v for k, v in node.attributes.items() if k != "training_mode"}
         attributes.update({"is_test": 1} if node.opset < 7 else {})
@@ -72,8 +80,11 @@ def _batch_norm_in_mode(
         for target, value in zip(statistics, moved, strict=True)
         if target in buffers
     ]
+    inputs = (*node.inputs[:3], *(latest.get(name, name) for name in statistics))
+    latest.update(pair for pair in zip(statistics, moved, strict=True) if pair[0] in buffers)
     outputs = (node.outputs[0], *moved)
-    return replace(node, domain=DOMAIN, outputs=outputs, attributes=attributes), updates
+    node = replace(node, domain=DOMAIN, inputs=inputs, outputs=outputs, attributes=attributes)
+    return node, updates
 
 
 @lowers("Dropout", domain=DOMAIN)

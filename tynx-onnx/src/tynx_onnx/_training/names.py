@@ -70,14 +70,14 @@ def _offer(name: str, role: Role, flow: Flow) -> str | None:
     node, position = role.use.node, role.use.position
     leaf = uses.weight_name(node, position) or uses.statistic_name(node, position)
     leaf = leaf or {"Add": "bias", "Mul": "weight"}.get(node.op_type)
-    layer, beside = _scope(node), _stem_of_sibling(node, flow)
+    layer, beside = scope_of(node), _stem_of_sibling(node, flow)
     # A sibling also knows the "in_proj_" of "attention.in_proj_bias", but may be another layer's.
     if beside and leaf and (layer is None or beside.rpartition(".")[0] == layer):
         return beside + leaf
     return f"{layer}.{leaf}" if layer and leaf else None
 
 
-def _scope(node: OnnxNode) -> str | None:
+def scope_of(node: OnnxNode) -> str | None:
     """The module that the node came from, as either of PyTorch's exporters records it."""
     for entry in node.proto.metadata_props if node.proto is not None else ():
         if entry.key == _SCOPES_KEY:

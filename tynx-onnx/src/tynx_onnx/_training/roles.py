@@ -17,16 +17,18 @@ from numpy.typing import NDArray
 
 from tynx_onnx._ir.dtypes import FLOATS
 from tynx_onnx._ir.graph import OnnxNode, Stored
-from tynx_onnx._training import uses
+from tynx_onnx._training import tables, uses
 from tynx_onnx._training.encodings import Encoding
 from tynx_onnx._training.flow import Edge, Flow
 
 _GENERATED_NAME = re.compile(
     r"\d+|onnx::.*|(val|_v|_val|const|Constant|const_fold_opt|ortshared)_[\w#]*|.*_output_\d+(#\d+)?"
 )
-_BUFFER_NAME = re.compile(r".*(running_mean|running_var|inv_freq|[._]buffer)")
-_NORMALISER_NAME = re.compile(r"(.*[._/])?(mean|std)", re.IGNORECASE)
+UNTIED = "val_untied"
+"""Starts the name of a copy of a real weight, though that looks made up."""
+
 _DYNAMICALLY_QUANTISED = ("DynamicQuantizeLinear", "MatMulInteger", "ConvInteger")
+_ONCE_WEIGHTS = ("a placeholder", "the values of the bins", "a table of sines")
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "FusedMatMul")
 
 
@@ -94,7 +96,58 @@ class _Judge:
             and self._from_data.issuperset(node.outputs[:1])
         ]
         self._has_layers = bool(layers)
+        self._weights = [
+            stored[name]
+            for node in layers
+            for position, name in enumerate(node.inputs)
+            if name in stored
+            and (uses.weight_name(node, position) or uses.statistic_name(node, position))
+        ]
         self._after_layers = flow.downstream(name for node in layers for name in node.outputs)
+        self._statistics = self._spelled_out_statistics()
+
+    def _sources(self, name: str, *through: str) -> list[str]:
+        """The value, and those that it was moved from."""
+        found = [name]
+        for each in found:
+            found += [
+                edge.source
+                for edge in self._flow.entering[each]
+                if edge.node.op_type in (*uses.MOVES, *through) and edge.position == 0
+            ]
+        return found
+
+    def _spelled_out_statistics(self) -> set[str]:
+        """The mean and variance of `(x - mean) / sqrt(variance + epsilon)`, in any grouping."""
+        flow, found = self._flow, set()
+        for root in flow.graph.walk():
+            if root.op_type != "Sqrt" or root.inputs[0] in self._from_data:
+                continue
+            sums = [e for e in flow.entering[root.inputs[0]] if e.node.op_type == "Add"]
+            scaled, means = [root.outputs[0]], []
+            for name in scaled:
+                for edge in flow.leaving[name]:
+                    others = [other for other in edge.node.inputs if other != name]
+                    if edge.target in self._from_data:
+                        before = [e for other in others for e in flow.entering[other]]
+                        means += [e.source for e in before if e[2].op_type == "Sub" and e.position]
+                    elif edge.node.op_type in (*uses.MOVES, "Div", "Mul", "Reciprocal"):
+                        scaled.append(edge.target)
+                        if any(e[2].op_type == "Sub" and e.position for e in flow.leaving[edge[1]]):
+                            means += others
+            if (
+                sums
+                and means
+                and not self._after_layers.isdisjoint(
+                    name
+                    for each in scaled
+                    for edge in flow.leaving[each]
+                    for name in edge.node.inputs
+                )
+            ):
+                for name in (*means, *(edge.source for edge in sums)):
+                    found.update(self._sources(name))
+        return found
 
     def role(self, entry: Stored) -> Role:
         edges = self._flow.leaving[entry.name]
@@ -122,11 +175,31 @@ class _Judge:
         for edge, position, direct in found:
             if direct and uses.statistic_name(edge.node, position):
                 return Role("buffer", f"a running statistic of {edge.node}", edge)
-        if _BUFFER_NAME.fullmatch(entry.name):
-            return Role("buffer", "named as a buffer", edges[0])
+        if entry.name in self._statistics and size > 1:
+            return Role("buffer", "a running statistic of a batch norm that is spelled out")
         roles = [self._role_in(entry, use) for use in found]
+        # One that looks like a weight is named like one, as it was when it was taken for one.
+        roles = [
+            role._replace(use=use.edge)
+            if role.reason.startswith(_ONCE_WEIGHTS)
+            and use.edge.node.op_type != "InstanceNormalization"
+            else role
+            for role, use in zip(roles, found, strict=True)
+        ]
         chosen = [role for role in roles if role.kind == "parameter"]
+        if size == 1 and not chosen and self._is_log_deviation(entry):
+            return Role("parameter", "the logarithm of a scale", edges[0])
         return next(iter(chosen or roles), Role("constant", "a scalar" if size == 1 else "fixed"))
+
+    def _is_log_deviation(self, entry: Stored) -> bool:
+        """A policy with one action has a single `log_std`. A constant's Exp would be folded."""
+        names = [entry.name] if entry.shape and entry.attribute is None else []
+        for name in names:
+            for edge in self._flow.leaving[name]:
+                if edge.node.op_type == "Exp":
+                    return True
+                names += [edge.target] * (edge.node.op_type in uses.MOVES and edge.position == 0)
+        return False
 
     def _uses(self, name: str, only_direct: bool) -> list[_Use]:
         """Follow a tensor to the nodes at which it serves as a weight, or meets the data."""
@@ -179,34 +252,83 @@ class _Judge:
             return Role("constant", "a scalar")
 
         is_vector = max(entry.shape, default=1) == size
-        if (
-            weight not in (None, "bias")
-            and use.direct
-            and not is_vector
-            and node.op_type != "Gather"
+        if self._weighs_probabilities(use) and tables.is_scale_of_bins(
+            self._read(entry.name), is_vector
         ):
+            return Role("constant", "the values of the bins that a softmax chooses between")
+        is_layers_own = weight is not None and use.direct and node.op_type not in ("Add", "Gather")
+        if is_layers_own and weight != "bias" and not is_vector:
             return Role("parameter", f"the {weight} of {node}", use.edge)
 
         values = self._read(entry.name)
-        generated = is_generated(entry.name)
-        if is_vector and (self._has_sines or generated) and _is_geometric(values):
+        generated = is_generated(entry.name) and not entry.name.startswith(UNTIED)
+        if is_vector and (
+            ((self._has_sines or generated) and tables.is_geometric(values))
+            or (self._has_sines and self._gives_angles(use) and tables.is_decaying(values))
+        ):
             return Role("constant", "a table of frequencies")
-        # Exporters write group norm as an instance norm that changes nothing, then the real scale.
-        if node.op_type == "InstanceNormalization" and generated and _is_uniform(values):
+        if is_layers_own and self._is_placeholder(entry, node, values):
             return Role("constant", "a placeholder that leaves the normalised values as they are")
-        if weight in (None, "bias") or node.op_type == "Gather" or not use.direct:
-            if _is_mask(values, entry.name, is_certain=weight == "bias" and is_vector):
+        if not (is_layers_own and is_vector):
+            if tables.is_mask(values, is_bias=weight == "bias" and is_vector):
                 return Role("constant", "a mask")
-            if _is_sinusoid(values):
+            if tables.is_sinusoid(values) or self._has_a_complement(entry, values):
                 return Role("constant", "a table of sines and cosines")
         if weight is not None:
             return Role("parameter", f"the {weight} of {node}", use.edge)
 
         if self._normalises_input(entry, use):
             return Role("constant", "normalises the input")
-        if generated and _is_round(values) and (entry.attribute or not _is_uniform(values)):
+        if (
+            generated
+            and tables.is_round(values)
+            and (entry.attribute or not tables.is_uniform(values))
+        ):
             return Role("constant", "a table of round numbers that the exporter computed")
         return Role("parameter", f"an operand of {node}", use.edge)
+
+    def _weighs_probabilities(self, use: _Use) -> bool:
+        node = use.edge.node
+        return node.op_type in (*_PRODUCTS, "Mul", "QLinearConv") and any(
+            edge.node.op_type in ("Softmax", "QLinearSoftmax")
+            for name in node.inputs
+            for source in self._sources(name)
+            for edge in self._flow.entering[source]
+        )
+
+    def _gives_angles(self, use: _Use) -> bool:
+        names = {use.edge.target}
+        for _ in range(6):
+            edges = [edge for name in names for edge in self._flow.leaving[name]]
+            if any(edge.node.op_type in ("Sin", "Cos") for edge in edges):
+                return True
+            names = {e.target for e in edges if e.node.op_type in (*uses.MOVES, "Mul", "MatMul")}
+        return False
+
+    def _is_placeholder(self, entry: Stored, node: OnnxNode, values: NDArray[Any]) -> bool:
+        """A norm without weights is given ones and zeros, stored unlike the file's real weights."""
+        if not node.op_type.endswith("Normalization") or entry.name.startswith(UNTIED):
+            return False
+        if not tables.is_uniform(values) or values.flat[0] not in (0, 1):
+            return False
+        if entry.attribute is not None and any(w.attribute is None for w in self._weights):
+            return True
+        # Exporters write group norm as an instance norm that changes nothing, then the real scale.
+        is_alone = node.op_type == "InstanceNormalization"
+        return is_generated(entry.name) and (
+            is_alone or not all(is_generated(weight.name) for weight in self._weights)
+        )
+
+    def _has_a_complement(self, entry: Stored, values: NDArray[Any]) -> bool:
+        """Whether it holds cosines whose sines are another tensor, or the other way round."""
+        ends = values.reshape(-1)[-4096:]
+        if not (values.squeeze().ndim > 1 and 0.9 < np.abs(ends).max() <= 1):
+            return False
+        return any(
+            tables.are_cosine_and_sine(values, self._read(other.name))
+            for other in self._stored.values()
+            if other is not entry and (other.shape, other.dtype) == (entry.shape, entry.dtype)
+        )
 
     def _rescales_integers(self, node: OnnxNode) -> bool:
         """Dynamic quantisation multiplies an integer product by its operands' scales."""
@@ -246,50 +368,11 @@ class _Judge:
         node = use.edge.node
         if not self._has_layers or use.edge.target in self._after_layers:
             return False
+        before = [edge for name in node.inputs for edge in self._flow.entering[name]]
+        is_centred = any(e.node.op_type == "Sub" and e.source in self._stored for e in before)
+        is_for_colours = len(entry.shape) > 2 and entry.shape[-1] == 1
         return (
             (node.op_type in ("Sub", "Div") and use.position == 1)
-            or _NORMALISER_NAME.fullmatch(entry.name) is not None
-            or (is_generated(entry.name) and math.prod(entry.shape) <= 4)
+            or (node.op_type == "Mul" and is_centred)
+            or ((is_for_colours or is_generated(entry.name)) and math.prod(entry.shape) <= 4)
         )
-
-
-def _is_uniform(values: NDArray[Any]) -> bool:
-    return bool((values == values.flat[0]).all())
-
-
-def _is_mask(values: NDArray[Any], name: str, is_certain: bool) -> bool:
-    """`is_certain` asks for more proof, where the tensor stands in the place of a bias."""
-    # The first elements rule out nearly every real weight, without a pass over all of it.
-    if len(np.unique(values.reshape(-1)[:64])) > 3:
-        return False
-    distinct = np.unique(values).astype(np.float64)
-    if len(distinct) > 3:
-        return False
-    if distinct[0] <= -1e4 or "mask" in name.lower().replace("mask_token", ""):
-        return True
-    is_matrix = max(values.shape, default=1) < values.size
-    two_valued = len(distinct) == 2 and 0 in distinct
-    return not is_certain and two_valued and (is_matrix or distinct[1] == 1)
-
-
-def _is_sinusoid(values: NDArray[Any]) -> bool:
-    """A table whose first row is sin 0 and cos 0, and whose next holds sin 1 or cos 1."""
-    rows = values.reshape(-1, values.shape[-1] if values.ndim else 1)
-    if min(rows.shape) < 2 or not np.isin(rows[0], (0, 1)).all():
-        return False
-    second = rows[1].astype(np.float64)
-    has_landmark = any((np.abs(second - x) < 2e-3).any() for x in (math.sin(1), math.cos(1)))
-    return has_landmark and bool((np.abs(rows) <= 1).all())
-
-
-def _is_geometric(values: NDArray[Any]) -> bool:
-    series = values.reshape(-1).astype(np.float64)
-    if series.size < 4 or not ((series > 0) & (series <= 1)).all():
-        return False
-    ratios = series[1:] / series[:-1]
-    return bool(ratios[0] < 0.99 and np.allclose(ratios, ratios[0], rtol=1e-2))
-
-
-def _is_round(values: NDArray[Any]) -> bool:
-    eighths = values.astype(np.float64) * 8
-    return bool((eighths == np.round(eighths)).all())

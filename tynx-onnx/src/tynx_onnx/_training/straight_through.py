@@ -19,7 +19,7 @@ from tynx_onnx._operators import convolution, quantization
 from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import tensor_dtype
 from tynx_onnx._operators.narrow import stored
-from tynx_onnx._training.encodings import PACKED_INPUT
+from tynx_onnx._training.encodings import MOVES, PACKED_INPUT
 from tynx_onnx._training.modes import DOMAIN
 
 _FLOAT = dtype_code("float32")
@@ -38,10 +38,12 @@ def straight_through(graph: OnnxGraph, masters: Collection[str], renames: bool) 
     for node in graph.nodes:
         if node.op_type != "Cast" or node.attributes.get("to") != _FLOAT:
             needs_integers.update(node.needs)
-    nodes = []
+    nodes, codes = [], set(masters)
     for node in graph.nodes:
         packed = PACKED_INPUT.get(node.op_type)
-        if node.subgraphs:
+        if node.op_type in MOVES and node.inputs[0] in codes:
+            codes.update(node.outputs)
+        elif node.subgraphs:
             attributes = {
                 key: straight_through(value, masters, renames)
                 if type(value) is OnnxGraph
@@ -53,7 +55,7 @@ def straight_through(graph: OnnxGraph, masters: Collection[str], renames: bool) 
             inputs = list(node.inputs)
             inputs[packed] = as_floats(inputs[packed]) if renames else inputs[packed]
             node = replace(node, domain=DOMAIN, inputs=tuple(inputs))
-        elif _is_replaced(node, masters, needs_integers):
+        elif _is_replaced(node, codes, needs_integers):
             node = replace(node, domain=DOMAIN)
         nodes.append(node)
     return OnnxGraph(nodes, graph.inputs, graph.outputs)
