@@ -37,6 +37,7 @@ class _Case:
         self.capture, self.pattern, self.kinds = capture, pattern, list(map(_kind, tensors))
         self.sources = [shadow.origin for shadow in capture.slots]
         self.plan: Plan | None = None
+        self.is_frozen = False
         self.dtypes: list[Any] | None = None
         """NumPy's, if the function can go from arrays to arrays."""
         self._replays: dict[tuple[int, ...], Replay] = {}
@@ -61,7 +62,7 @@ class Staged:
     """Wraps `function(*tensors)`, which must be capturable whole.
 
     `simplify=False` leaves patterns unrecognised. `frozen=True` promises that no tensor which the
-    function reads, besides its arguments, ever changes or needs a gradient.
+    function only reads, besides its arguments, ever changes or needs a gradient.
     """
 
     def __init__(
@@ -127,7 +128,7 @@ class Staged:
         for case in self._planned:
             if case.kinds != kinds:
                 continue
-            if self._frozen:
+            if case.is_frozen:
                 suits = not (current.grad_enabled and any(map(_node, tensors)))
             else:
                 suits = not case.needs_tape(tensors) and case.capture.admits(tensors)
@@ -138,8 +139,10 @@ class Staged:
     def _plan(self, case: _Case) -> None:
         with self._lock:
             if case.plan is None:
-                case.plan = Plan(case.capture, self._precision, self._frozen)
-                if self._frozen:
+                # Drawing random numbers writes to the generator's state.
+                case.is_frozen = self._frozen and not case.capture.has_effects
+                case.plan = Plan(case.capture, self._precision, case.is_frozen)
+                if case.is_frozen:
                     case.dtypes = case.plan.array_dtypes()
             others = [other for other in self._planned if other is not case]
             self._planned = [case, *others][:_MAX_RECENT]

@@ -92,6 +92,8 @@ class Planner:
         if lowering is not None and node.subgraphs and not lowering.by_user:
             return SubgraphInstruction(node, lowering, self.runner)
         if lowering is not None:
+            if lowering.by_user:  # It may read any tensor.
+                self.tracing.is_frozen = False
             if node.op_type in _DATA_DEPENDENT_AXIS and node.outputs:
                 axis = _DATA_DEPENDENT_AXIS[node.op_type]
                 self.tracing.expect(node.outputs[0], False, {axis: node.outputs[0]})

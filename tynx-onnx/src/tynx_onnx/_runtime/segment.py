@@ -51,6 +51,8 @@ class Tracing:
         }
         self._first_seen: dict[tuple[str, bool], Sequence[int]] = {}
         self._inputs = set(dynamic_axes)
+        self.is_frozen = not weights.computed
+        """Whether nothing that a segment reads can change between runs."""
 
     def expect(self, name: str, on_host: bool, varying: Mapping[int, Hashable]) -> None:
         known = dict(self._varying.get((name, on_host), ()))
@@ -280,8 +282,9 @@ class Segment:
         if len(self._cases) >= _MAX_CASES:
             self._cases = {}
         tracing = self.tracing
-        is_frozen = not tracing.weights.computed
-        staged = Staged(function, dynamic, tracing.simplify, tracing.precision, frozen=is_frozen)
+        staged = Staged(
+            function, dynamic, tracing.simplify, tracing.precision, frozen=tracing.is_frozen
+        )
         self._cases[layout] = staged
         return staged
 

@@ -1,0 +1,84 @@
+"""A call that replays an earlier one's graph checks, draws and reads as a first call does."""
+
+import numpy as np
+import pytest
+from onnx import parser
+
+import tynx
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+def model(text):
+    return parser.parse_model('<ir_version: 9, opset_import: ["" : 18, "test.routes" : 1]>' + text)
+
+
+def test_every_run_draws_new_random_numbers():
+    session = tynx.Session(model("g (float[n,3] x) => (float[n,3] y) { y = RandomNormalLike(x) }"))
+
+    def draws():
+        tynx.manual_seed(0)
+        arrays = [session.run(None, {"x": X})[0] for _ in range(3)]
+        return [x.tobytes() for x in arrays + [session(tynx.tensor(X)).numpy() for _ in range(3)]]
+
+    first = draws()
+    assert len(set(first)) == 6 and draws() == first
+
+
+def test_a_users_operator_sees_its_tensors_change():
+    offset = tynx.zeros(3)
+    tynx.onnx.register_operator("Offset", domain="test.routes")(lambda x: x + offset)
+    text = "g (float[n,3] x) => (float[n,3] y) { y = test.routes.Offset(x) }"
+    session = tynx.Session(model(text))
+    for count in range(4):
+        np.testing.assert_array_equal(session.run(None, {"x": X})[0], X + count)
+        offset += 1
+
+
+def test_a_warm_session_refuses_what_a_new_one_does():
+    text = "g (float[n,3] x, int64[2] unused) => (float[n,3] y) { y = Neg(x) }"
+    session, feed = tynx.Session(model(text)), {"x": X, "unused": np.zeros(2, np.int64)}
+    wrong = [{"x": X.T}, {"x": X[0]}, {"x": X.astype("f8")}, {"x": X.view("i4")}, {"x": None}]
+    wrong += [{"unused": np.zeros(3, np.int64)}, {"x": np.zeros((2, 3), "M8[s]")}, {"z": X}]
+    for change in wrong:
+        for x in (X, X[::-1], X.astype(">f4"), np.asfortranarray(X), X.tolist(), X[:1], X):
+            np.testing.assert_array_equal(session.run(None, feed | {"x": x})[0], -np.array(x))
+        with pytest.raises((TypeError, ValueError), match=r"input|dtype"):
+            session.run(None, feed | change)
+    with pytest.raises(ValueError, match="no input named 'z'"):
+        session.run(None, {"x": X, "z": X})
+
+
+def test_a_branch_on_an_input_is_taken_anew():
+    text = """g (float[n,3] x, int64 rate) => (float[n,3] y) {
+      usual = Constant<value = int64 {16}>()
+      is_usual = Equal(rate, usual)
+      y = If(is_usual) <then_branch = a () => (float[n,3] p) { p = Neg(x) },
+                        else_branch = b () => (float[n,3] q) { q = Add(x, x) }>
+    }"""
+    session = tynx.Session(model(text))
+    for rate in (16, 16, 8, 16, 8, 8):
+        (y,) = session.run(None, {"x": X, "rate": np.array(rate)})
+        np.testing.assert_array_equal(y, -X if rate == 16 else 2 * X)
+
+    step = tynx.compile(lambda x, rate: session(x, rate), fullgraph=True)
+    with pytest.raises(tynx.CaptureError, match=rf"{__file__}:\d+: .*argument 2 .*'rate'"):
+        step(tynx.tensor(X), tynx.tensor(16))
+
+
+def test_only_what_the_outputs_need_is_computed_or_demanded():
+    text = """g (float[n,3] x, int64[k] places) => (float[n,3] y, float[k,3] rows) {
+      y = Neg(x)
+      rows = Gather(x, places)
+    }"""
+    session, outside = tynx.Session(model(text)), np.array([9])
+    for _ in range(3):
+        for feed in ({"x": X}, {"x": X, "places": outside}):
+            np.testing.assert_array_equal(session.run(["y"], feed)[0], -X)
+        rows, y, again = session.run(["rows", "y", "y"], {"x": X, "places": np.array([1])})
+        y += 1
+        assert (rows == X[1]).all() and (again == -X).all()
+        with pytest.raises(IndexError):
+            session.run(None, {"x": X, "places": outside})
+        with pytest.raises(ValueError, match="missing"):
+            session.run(["rows"], {"x": X})
