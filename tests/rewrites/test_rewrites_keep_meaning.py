@@ -69,6 +69,15 @@ def test_a_nan_guard_zeroes_every_nan_row_and_hides_no_other_nan(name, value):
     assert np.isnan(y).any() == (name == "v")
 
 
+def test_attention_is_recognised_around_a_flattened_softmax():
+    def attend(q, k, v):
+        scores = q @ k.transpose(2, 3)
+        return scores.flatten(0, 2).softmax(-1).reshape(scores.shape) @ v
+
+    capture, _ = Staged(attend).capture(*(tynx.randn(2, 2, 3, 4) for _ in range(3)))
+    assert [op.primitive.name for op in capture.program.ops] == ["attention"]
+
+
 def test_a_scale_that_broadcasts_a_layer_norm_wider_stays_outside_it():
     nodes = [
         node("ReduceMean", "x last", "mean"),

@@ -91,7 +91,8 @@ def attention(draw):
         # The log of a negative number is NaN, and here that of a small one is -inf.
         mask = draw.pick(lambda: mask, lambda: (mask + 1).relu().log(), lambda: (mask + 2).log())()
         scores = draw.swapped(tynx.add, scores, mask)
-    weights = scores.softmax(draw.usually(-1, -2))
+    rows = draw.pick(scores, scores, scores.flatten(draw.usually(0, 2), draw.usually(-2, -1)))
+    weights = rows.softmax(draw.usually(-1, 0)).reshape(scores.shape)
     guard = draw.pick(lambda: None, weights.isnan, lambda: draw.operand(m, 1) > 0)()
     if guard is not None:
         weights = tynx.where(guard, draw.usually(0.0, 1.0), weights)

@@ -130,6 +130,17 @@ def _gelu_gate(match: Match, gate: Value) -> tuple[Value, str]:
     return x, "tanh"
 
 
+def _before_softmax(match: Match, weights: Value) -> Value:
+    """The `x` of a softmax over its last axis. ONNX's opset converter flattens the others."""
+    is_flat = weights.op is not None and weights.op.primitive is movement.reshape
+    rows = match.inside(weights, movement.reshape).inputs[0] if is_flat else weights
+    softmax = match.inside(rows, activation.softmax)
+    require(softmax.settings["axis"] == len(rows.shape) - 1)
+    (x,) = match.inside(softmax.inputs[0], movement.reshape).inputs if is_flat else softmax.inputs
+    require(same(x.shape, weights.shape) and same(rows.shape[-1], x.shape[-1]))
+    return x
+
+
 def _attention(match: Match, last: Value) -> Fused:
     """Precondition: all is of rank 4, only the mask broadcasts, and the scale is ordinary."""
     weights, v = match.inside(last, matmul.matmul).inputs
@@ -138,9 +149,8 @@ def _attention(match: Match, last: Value) -> Fused:
         guarded = weights
         guard, zero, weights = match.inside(guarded, each.where).inputs
         require(number_in(zero) == 0 and same(guarded.shape, weights.shape))
-    softmax = match.inside(weights, activation.softmax)
-    require(len(weights.shape) == 4 and softmax.settings["axis"] == 3)
-    scores, masks = softmax.inputs[0], []
+    require(len(weights.shape) == 4)
+    scores, masks = _before_softmax(match, weights), []
     if scores.op is not None and scores.op.primitive is each.add:
         scores, mask = match.inside(scores, each.add).inputs
         source = Match(match.rewriter).scaled(scores)[1].op
