@@ -53,6 +53,11 @@ pub trait Ints: Simd {
         self.zip_ints(other, i32::wrapping_mul)
     }
 
+    #[inline(always)]
+    fn max_ints(self, other: Self) -> Self {
+        self.zip_ints(other, i32::max)
+    }
+
     /// `(self >> shift) & mask`.
     #[inline(always)]
     fn field(self, shift: u32, mask: i32) -> Self {

@@ -178,6 +178,7 @@ impl Ints for Avx2 {
         fn to_floats(self) -> Self = Self(_mm256_cvtepi32_ps(self.ints()));
         fn to_ints(self) -> Self = Self::of_ints(_mm256_cvtps_epi32(self.0));
         fn at_least(self, low: Self) -> Self = self.max(low);
+        fn max_ints(self, other: Self) -> Self = Self::of_ints(_mm256_max_epi32(self.ints(), other.ints()));
         fn mul_ints(self, other: Self) -> Self = Self::of_ints(_mm256_mullo_epi32(self.ints(), other.ints()));
         fn field(self, shift: u32, mask: i32) -> Self = {
             let shifted = _mm256_srlv_epi32(self.ints(), _mm256_set1_epi32(shift as i32));
@@ -231,6 +232,7 @@ where
         fn to_floats(self) -> Self = Self(_mm512_cvtepi32_ps(self.ints()));
         fn to_ints(self) -> Self = Self::of_ints(_mm512_cvtps_epi32(self.0));
         fn at_least(self, low: Self) -> Self = self.max(low);
+        fn max_ints(self, other: Self) -> Self = Self::of_ints(_mm512_max_epi32(self.ints(), other.ints()));
         fn mul_ints(self, other: Self) -> Self = Self::of_ints(_mm512_mullo_epi32(self.ints(), other.ints()));
         fn field(self, shift: u32, mask: i32) -> Self = {
             let shifted = _mm512_srlv_epi32(self.ints(), _mm512_set1_epi32(shift as i32));
@@ -269,13 +271,37 @@ where
     }
 }
 
+/// Declares `vpdpbusd` in assembly, for the reason that [`add_pair_products`] has.
+macro_rules! quads {
+    ($name:ident, $feature:literal, $ints:ty, $register:ident, $instruction:literal) => {
+        #[inline]
+        #[target_feature(enable = $feature)]
+        fn $name(mut sum: $ints, a: $ints, b: $ints) -> $ints {
+            // SAFETY: the instruction is that feature's, and touches only these registers.
+            unsafe {
+                std::arch::asm!(
+                    $instruction,
+                    inout($register) sum,
+                    in($register) a,
+                    in($register) b,
+                    options(nostack, preserves_flags),
+                );
+            }
+            sum
+        }
+    };
+}
+
+quads!(add_wide_quads, "avx512f,avx512vnni", __m512i, zmm_reg, "vpdpbusd {}, {}, {}");
+quads!(add_quads, "avx2,avxvnni", __m256i, ymm_reg, "{{vex}} vpdpbusd {}, {}, {}");
+
 impl Dot for Avx512Vnni {
     type V = Self;
     const PER_WORD: usize = 4;
     const ROOMY: bool = true;
 
     intrinsics! {
-        fn dot(sum: Self, a: Self, b: Self) -> Self = Self::of_ints(_mm512_dpbusd_epi32(sum.ints(), a.ints(), b.ints()));
+        fn dot(sum: Self, a: Self, b: Self) -> Self = Self::of_ints(add_wide_quads(sum.ints(), a.ints(), b.ints()));
     }
 }
 
@@ -287,6 +313,6 @@ impl Dot for AvxVnni {
     const ROOMY: bool = false;
 
     intrinsics! {
-        fn dot(sum: Avx2, a: Avx2, b: Avx2) -> Avx2 = Avx2::of_ints(_mm256_dpbusd_avx_epi32(sum.ints(), a.ints(), b.ints()));
+        fn dot(sum: Avx2, a: Avx2, b: Avx2) -> Avx2 = Avx2::of_ints(add_quads(sum.ints(), a.ints(), b.ints()));
     }
 }

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use tynx_burn::Result;
 
-use super::activations::{RUN, RUN_WORDS, round_row};
+use super::activations::{Places, RUN, RUN_WORDS, round_row};
 use super::weight::{Meaning, Weight};
 use crate::memory::{Block, Scratch};
 use crate::simd::ints::{Dot, Ints, dotted, layout, totals};
@@ -38,9 +38,9 @@ fn bytes_laid_out<D: Dot>(x: &[f32], weight: &Weight, records: &mut [f32]) {
     let (lanes, planes) = (D::V::LANES, 8 / weight.bits);
     let runs = (weight.words().next_multiple_of(lanes) * planes).div_ceil(RUN_WORDS);
     let mut scratch = Scratch::new(runs * (RUN_WORDS + 1) + lanes);
-    let (words, scales) = scratch.split_at_mut(runs * RUN_WORDS);
-    // SAFETY: floats can be written as words.
-    round_row(x, weight.bits, unsafe { words.align_to_mut().1 }, scales);
+    let places = Places { runs, words: (0, RUN_WORDS), scales: (runs * RUN_WORDS, 1) };
+    round_row(x, weight.bits, places, &mut scratch);
+    let (words, scales) = scratch.split_at(runs * RUN_WORDS);
     let run_of = |word: usize| word * planes * 4 / RUN;
     let spread = D::V::from_ints(|lane| run_of(lane) as i32);
     for (index, record) in records.chunks_exact_mut((planes + 2) * lanes).enumerate() {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tynx_burn::Result;
 
-use super::activations::{RUN, RUN_WORDS, round_row};
+use super::activations::{Places, RUN, RUN_WORDS, round_row};
 use super::weight::{Meaning, Weight};
 use crate::memory::{Block, Scratch};
 use crate::simd::ints::{Dot, Ints, dotted, layout};
@@ -17,33 +17,46 @@ const WIDTH: usize = 2;
 const ROW_RUN: usize = RUN_WORDS + 1;
 const PANEL_RUN: usize = RUN_WORDS + 2;
 
+const fn tile_height(roomy: bool) -> usize {
+    if roomy { 6 } else { 3 }
+}
+
 /// `out` is `[rows of x, rows of the weight]`.
 pub fn multiply(x: &[f32], depth: usize, weight: &Weight, out: &mut [f32]) -> Result<()> {
     let (rows, runs) = (x.len() / depth, weight.depth() / RUN);
-    let mut rounded = Block::floats(rows * runs * ROW_RUN)?;
-    parallel_rows(rounded.slice_mut::<f32>(), runs * ROW_RUN, 16, |first, out| {
-        for (x, out) in
-            x[first * depth..].chunks_exact(depth).zip(out.chunks_exact_mut(runs * ROW_RUN))
-        {
-            let (words, scales) = out.split_at_mut(runs * RUN_WORDS);
-            // SAFETY: floats can be written as words.
-            round_row(x, weight.bits, unsafe { words.align_to_mut().1 }, scales);
+    // Each run of a tile's rows lies together. The last tile repeats a row to be whole.
+    let height = tile_height(layout().roomy);
+    let (tile, stride) = (runs * height * ROW_RUN, height * ROW_RUN);
+    let mut rounded = Block::floats(rows.div_ceil(height) * tile)?;
+    parallel_rows(rounded.slice_mut::<f32>(), tile, 8, |first, tiles| {
+        for (index, out) in (first..).zip(tiles.chunks_exact_mut(tile)) {
+            for row in 0..height {
+                let (x, start) =
+                    (&x[(index * height + row).min(rows - 1) * depth..][..depth], row * ROW_RUN);
+                round_row(
+                    x,
+                    weight.bits,
+                    Places { runs, words: (start, stride), scales: (start + RUN_WORDS, stride) },
+                    out,
+                );
+            }
         }
     });
     assert!(out.len() == rows * weight.rows);
     let (out, columns) = (SyncPtr(out.as_mut_ptr()), WIDTH * layout().lanes);
     // SAFETY: each task writes its own columns of `out`, which has as many rows as `rounded`.
     parallel_ranges(weight.rows.div_ceil(columns), rows * runs * columns, |panels| unsafe {
-        run_panels(rounded.slice(), weight, panels, out);
+        run_panels(rounded.slice(), rows, weight, panels, out);
     });
     Ok(())
 }
 
-dotted!(unsafe fn run_panels(rounded: &[f32], weight: &Weight, panels: Range<usize>, out: SyncPtr<f32>) = panels_of);
+dotted!(unsafe fn run_panels(rounded: &[f32], rows: usize, weight: &Weight, panels: Range<usize>, out: SyncPtr<f32>) = panels_of);
 
 #[inline(always)]
 unsafe fn panels_of<D: Dot>(
     rounded: &[f32],
+    rows: usize,
     weight: &Weight,
     panels: Range<usize>,
     out: SyncPtr<f32>,
@@ -66,8 +79,12 @@ unsafe fn panels_of<D: Dot>(
         // SAFETY: the caller vouches for these columns.
         unsafe {
             match D::ROOMY {
-                true => multiply_panel::<D, 6>(rounded, weight, &panel, first, out),
-                false => multiply_panel::<D, 3>(rounded, weight, &panel, first, out),
+                true => multiply_panel::<D, { tile_height(true) }>(
+                    rounded, rows, weight, &panel, first, out,
+                ),
+                false => multiply_panel::<D, { tile_height(false) }>(
+                    rounded, rows, weight, &panel, first, out,
+                ),
             }
         }
     }
@@ -132,30 +149,29 @@ fn unpack<D: Dot, const BITS: usize>(weight: &Weight, turned: &[f32], panel: &mu
 #[inline(always)]
 unsafe fn multiply_panel<D: Dot, const R: usize>(
     rounded: &[f32],
+    rows: usize,
     weight: &Weight,
     panel: &[f32],
     first: usize,
     out: SyncPtr<f32>,
 ) {
     let (lanes, runs) = (D::V::LANES, weight.depth() / RUN);
-    let rows = rounded.len() / (runs * ROW_RUN);
     // The next panel's codes come in from memory meanwhile.
     let mut ahead = weight.codes().as_ptr().wrapping_add((first + WIDTH * lanes) * weight.words());
     let last = ahead.wrapping_add(WIDTH * lanes * weight.words());
-    for top in (0..rows).step_by(R) {
-        let starts: [_; R] = std::array::from_fn(|row| {
-            rounded[(top + row).min(rows - 1) * runs * ROW_RUN..].as_ptr()
-        });
+    for (top, tile) in (0..rows).step_by(R).zip(rounded.chunks_exact(runs * R * ROW_RUN)) {
         let mut totals = [[D::V::zero(); WIDTH]; R];
-        for (run, panel) in panel.chunks_exact(PANEL_RUN * WIDTH * lanes).enumerate() {
-            // SAFETY: a run of the panel has these vectors, and each row has this run.
+        for (panel, tile) in
+            panel.chunks_exact(PANEL_RUN * WIDTH * lanes).zip(tile.chunks_exact(R * ROW_RUN))
+        {
+            // SAFETY: a run of the panel has these vectors.
             unsafe {
                 let panel = panel.as_ptr();
                 let mut sums = [vectors::<D::V>(panel, RUN_WORDS + 1); R];
                 for word in 0..RUN_WORDS {
                     let weights = vectors::<D::V>(panel, word);
-                    for (start, sums) in starts.iter().zip(&mut sums) {
-                        let codes = D::V::splat(*start.add(run * RUN_WORDS + word));
+                    for (row, sums) in sums.iter_mut().enumerate() {
+                        let codes = D::V::splat(tile[row * ROW_RUN + word]);
                         for (sum, weights) in sums.iter_mut().zip(weights) {
                             *sum = D::dot_narrow(*sum, codes, weights);
                         }
@@ -163,7 +179,7 @@ unsafe fn multiply_panel<D: Dot, const R: usize>(
                 }
                 let scales = vectors::<D::V>(panel, RUN_WORDS);
                 for row in 0..R {
-                    let scale = D::V::splat(*starts[row].add(runs * RUN_WORDS + run));
+                    let scale = D::V::splat(tile[row * ROW_RUN + RUN_WORDS]);
                     for index in 0..WIDTH {
                         totals[row][index] = sums[row][index]
                             .to_floats()
