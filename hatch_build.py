@@ -24,7 +24,7 @@ class Siblings(MetadataHookInterface):
             # Pillow reads the folders of images that `tynx finetune` takes.
             "onnx": [sibling("tynx-onnx"), "pillow>=10.1"],
             "rl": [sibling("tynx-rl")],
-            "text": ["tokenizers>=0.21", "jinja2>=3.1.6"],
+            "text": ["tokenizers>=0.21,<1", "jinja2>=3.1.6"],
             "plot": ["matplotlib>=3.8"],
             "mpi": ["mpi4py>=4.1"],
         }
