@@ -1,5 +1,7 @@
 """A call that replays an earlier one's graph checks, draws and reads as a first call does."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from onnx import parser
@@ -82,3 +84,18 @@ def test_only_what_the_outputs_need_is_computed_or_demanded():
             session.run(None, {"x": X, "places": outside})
         with pytest.raises(ValueError, match="missing"):
             session.run(["rows"], {"x": X})
+
+
+def test_a_sessions_thread_count_holds_for_its_calls_alone():
+    backend, counts = tynx.get_default_backend()._backend, []
+
+    @tynx.onnx.register_operator("Count", domain="test.routes")
+    def count(x):
+        counts.append(backend.set_own_threads(0))
+        backend.set_own_threads(counts[-1])
+        return x + 1
+
+    graph = model("g (float[n,3] x) => (float[n,3] y) { y = test.routes.Count(x) }")
+    for threads in (3, 0, 1):
+        tynx.Session(graph, SimpleNamespace(intra_op_num_threads=threads)).run(None, {"x": X})
+    assert counts == [3, 0, 1] and backend.set_own_threads(0) == 0

@@ -14,15 +14,15 @@ from tynx._capture.capture import Capture, locate
 from tynx._capture.derived import Derived
 from tynx._capture.executables import Executables
 from tynx._capture.gradients import BackwardPlan
-from tynx._capture.program import Op, Program, Value, used_values
+from tynx._capture.program import Program, Value, used_values
 from tynx._capture.quantized import with_integers
 from tynx._engine.dispatch import buffer_of
 from tynx._engine.state import state_lock
 from tynx._engine.tensor import Tensor
 from tynx.backend import Buffer
 
-_SMALL_UPDATE = 1 << 16
-"""On a CPU, updating this many elements in place saves less than arranging it costs."""
+_SMALL_UPDATE = 1 << 14
+"""Updating this many elements in place saves less than arranging it costs."""
 
 _buffer = attrgetter("buffer")
 
@@ -42,7 +42,8 @@ class Plan:
         ops = Program([*program.inputs, *self.derived.values], program.outputs).ops
         read, wanted = used_values(ops, ()), used_values(ops, program.outputs)
         last = [op for op in ops if op.primitive.updates and read.keys().isdisjoint(op.outputs)]
-        if capture.device.type == "cpu" and _elements(last) <= _SMALL_UPDATE:
+        large = [op for op in last if math.prod(map(_dim.hint, op.inputs[0].shape)) > _SMALL_UPDATE]
+        if not capture.has_effects or (not large and capture.device.type == "cpu"):
             last = []
         updated = [value for op in last for value in op.outputs]
         update_reads = used_values(last, ())
@@ -56,6 +57,10 @@ class Plan:
         outputs = [
             v for v in dict.fromkeys([*program.outputs, *update_reads]) if v not in elsewhere
         ]
+        self.is_plain = _is_plain(capture)
+        """Whether a replay only computes a list of new tensors, which are `main`'s outputs."""
+        if self.is_plain:
+            outputs = capture.results
         device, stable = capture.device, {*capture.fixed, *self.derived.values}
         self.main = Executables(Program(inputs, outputs), device, stable, precision)
         self.update = Executables(Program(list(update_reads), updated), device) if last else None
@@ -64,7 +69,7 @@ class Plan:
         self.update_places = [self.place[value] for value in update_reads]
 
         plain = {s.value: s.root for s, _ in capture.writes if s.argument is None and not s.grad_of}
-        replaced = {op.inputs[index] for op in last for index in op.primitive.updates}
+        replaced = {op.inputs[index] for op in large for index in op.primitive.updates}
         replaced -= set(program.outputs)
         self.donations = [
             (index, plain[value])
@@ -90,17 +95,6 @@ class Plan:
         self.made_dtypes = [value.dtype for value in self.made]
         self.shapes = _dim.formula(tuple([value.shape for value in self.made]))
 
-        tree = capture.tree
-        self.is_plain = (
-            type(tree) is tuple
-            and tree[0] is list
-            and not any(tree[2])
-            and len(self.made) == len(capture.results)
-            and not (capture.has_effects or capture.backward or capture.host_effects)
-            and not (capture.assignments or capture.host_inputs)
-        )
-        """Whether a replay only computes a list of new tensors."""
-        self.is_in_order = self.made_places == list(range(len(inputs), len(inputs) + len(outputs)))
         self._arguments, self._is_frozen = arguments, frozen
         self._frozen: list[Buffer] | None = None
 
@@ -131,5 +125,13 @@ class Plan:
         return table
 
 
-def _elements(updates: Sequence[Op]) -> int:
-    return sum(math.prod(map(_dim.hint, op.inputs[0].shape)) for op in updates)
+def _is_plain(capture: Capture) -> bool:
+    tree = capture.tree
+    return (
+        type(tree) is tuple
+        and tree[0] is list
+        and not any(tree[2])
+        and all(isinstance(result, Value) for result in capture.results)
+        and not (capture.has_effects or capture.backward or capture.host_effects)
+        and not (capture.assignments or capture.host_inputs)
+    )

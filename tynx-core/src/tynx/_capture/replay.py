@@ -126,7 +126,7 @@ def _array_function(
     plan: Plan, executable: Any, shapes: Sequence[Shape], dtypes: Sequence[Any]
 ) -> ArrayFunction:
     backend, slots = plan.capture.device._backend, plan.snapshot(())
-    bound = executable.bind(slots) if plan.is_in_order and hasattr(executable, "bind") else None
+    bound = executable.bind(slots) if hasattr(executable, "bind") else None
     native: ArrayFunction | None = getattr(bound, "attempt", None)
     if native is not None:
         return native
@@ -140,10 +140,8 @@ def _array_function(
         arrays = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in arrays]
         if bound is not None:
             return list(bound.run(arrays))
-        table = [*map(backend.from_numpy, arrays), *slots]
-        table += executable.run(table, ())
-        results = [backend.to_numpy(table[place]) for place in plan.made_places]
-        return [x if x.flags.writeable else x.copy() for x in results]
+        buffers = executable.run([*map(backend.from_numpy, arrays), *slots], ())
+        return [x if x.flags.writeable else x.copy() for x in map(backend.to_numpy, buffers)]
 
     return function
 

@@ -7,6 +7,7 @@ training gets the fused primitives' own gradients.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
@@ -41,8 +42,12 @@ class _Case:
         self.dtypes: list[Any] | None = None
         """NumPy's, if the function can go from arrays to arrays."""
         self._replays: dict[tuple[int, ...], Replay] = {}
+        self._last: tuple[Any, Replay | None] = None, None
 
     def replay(self, shapes: tuple[Shape, ...]) -> Replay | None:
+        last_shapes, replay = self._last
+        if shapes == last_shapes:
+            return replay
         sizes = self.pattern.match(shapes)
         if sizes is None:
             return None
@@ -52,6 +57,7 @@ class _Case:
             assert self.plan is not None
             self._replays = replays = with_room(self._replays)
             replay = replays[key] = Replay(self.plan, sizes)
+        self._last = shapes, replay
         return replay
 
     def needs_tape(self, tensors: Sequence[Tensor]) -> bool:
@@ -100,7 +106,7 @@ class Staged:
 
         Otherwise None, whatever was passed: nothing is traced, and the caller goes on to a call.
         """
-        if not all(issubclass(kind, Tensor) for kind in set(map(type, tensors))):
+        if not all(map(isinstance, tensors, repeat(Tensor))):
             return None
         if any(map(_view, tensors)):
             tensors = list(map(settled, tensors))

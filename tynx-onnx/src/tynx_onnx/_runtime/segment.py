@@ -11,6 +11,7 @@ import numpy as np
 
 import tynx
 from tynx import CaptureError, Tensor
+from tynx.extend import copy_of
 from tynx.extend.graph import Staged, is_recording_calls, is_tracing, labelled
 from tynx.extend.sizes import Dim, hint, is_dynamic, source
 from tynx_onnx._ir.graph import OnnxGraph
@@ -352,6 +353,8 @@ def _elements(arrays: Iterable[Any]) -> Hashable:
 
 
 def _packed(value: Value) -> Any:
+    if isinstance(value, Tensor):
+        return copy_of(value)  # What is only passed on is then a result like any other.
     if isinstance(value, list):
         return list(map(_packed, value))
     if isinstance(value, Narrow):

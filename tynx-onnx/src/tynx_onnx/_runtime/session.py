@@ -39,10 +39,11 @@ class ModelMetadata:
 class _Route:
     """The part of a model that computes some outputs from some inputs."""
 
-    __slots__ = ("inputs", "on_arrays", "runner")
+    __slots__ = ("inputs", "on_arrays", "only_input", "runner")
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self.inputs = runner, runner.graph.inputs
+        self.only_input = self.inputs[0] if len(self.inputs) == 1 else None
         self.on_arrays: Callable[[list[Any]], list[Any] | None] | None = None
         """Replays what earlier runs compiled, for arrays that pass the checks which theirs did."""
 
@@ -155,7 +156,10 @@ class Session:
             route = self._route(output_names, input_feed)
         results = None
         if (replay := route.on_arrays) is not None:
-            arrays = [*map(input_feed.get, route.inputs)]
+            only = route.only_input
+            arrays = (
+                [*map(input_feed.get, route.inputs)] if only is None else [input_feed.get(only)]
+            )
             if self._threads:
                 with using_threads(self._device, self._threads):
                     results = replay(arrays)
