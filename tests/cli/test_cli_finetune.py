@@ -158,7 +158,6 @@ def test_lora_over_a_quantised_model():
 
 @pytest.mark.parametrize("is_static", [False, True])
 def test_a_quantised_model_trains_and_stays_quantised(is_static):
-    write_model(classes=3)
     if is_static:
         feeds = iter([{"input": X}])
         reader = SimpleNamespace(get_next=lambda: next(feeds, None))

@@ -198,3 +198,16 @@ def test_mistaken_options_are_named():
         tynx.load(proto, quantized="train")
     with pytest.raises(ValueError, match='"freeze" or "train", got True'):
         tynx.load(proto, trainable="auto", quantized=True)
+
+
+def test_a_new_head_learns_beyond_the_old_ranges_and_is_saved_in_int8(quantised, tmp_path):
+    path, _, x = quantised
+    loaded = tynx.load(path, trainable="auto", quantized="train").replace_head(3)
+    assert loaded.fc.bias.shape == (3,)
+    losses = fit(loaded.freeze().unfreeze("fc"), x, lambda y: ((y - 40) ** 2).mean(), lr=0.5)
+    assert losses[-1] < losses[0] / 3
+    loaded.save(tmp_path / "tuned.onnx")
+    onnx.checker.check_model(tmp_path / "tuned.onnx")
+    assert_within_a_step(loaded(x), ort_run(tmp_path / "tuned.onnx", {"x": x})[0])
+    stored = {t.name: t.data_type for t in onnx.load(tmp_path / "tuned.onnx").graph.initializer}
+    assert stored[loaded.onnx_names["fc.weight"]] == onnx.TensorProto.INT8

@@ -43,6 +43,7 @@ def trace(
     dynamic: Sequence[Mapping[int, str]] = (),
     composites: bool = False,
     conditions: list[str] | None = None,
+    doubts: list[tuple[Sizes, Exception]] | None = None,
 ) -> Traced:
     """Trace `module(*args, **kwargs)` in the mode that it is in.
 
@@ -54,6 +55,9 @@ def trace(
 
     A weight is named by its place in the module. A module that holds tensors outside its attributes
     names them with a `__traced_tensors__` method, which returns a dict.
+
+    For a target that clamps a slice's bounds as Python does, `doubts` collects the sizes at which a
+    slice leaves its tensor, each with the error to raise if the target then differs.
     """
     given: list[Tensor] = []
     call = trees.flatten((tuple(args), dict(kwargs or {})), given)
@@ -86,7 +90,7 @@ def trace(
     inputs = program.inputs[: len(examples)]
     parts = inputs, list(capture.results), capture.tree, weights, statements, symbols, examples
     traced = Traced(*parts, function, capture.device, capture.scope.guards, tracer.composites)
-    tracer.check_branches(capture, program, traced, conditions)
+    tracer.check_branches(capture, program, traced, conditions, doubts)
     return traced
 
 
@@ -219,7 +223,12 @@ class _Tracer:
         return None
 
     def check_branches(
-        self, capture: Capture, program: Program, traced: Traced, conditions: list[str] | None
+        self,
+        capture: Capture,
+        program: Program,
+        traced: Traced,
+        conditions: list[str] | None,
+        doubts: list[tuple[Sizes, Exception]] | None,
     ) -> None:
         """Go to the other side of each guard. There the code must fail, or agree with `program`."""
         crossings = _crossings(capture, self.given)
@@ -239,10 +248,13 @@ class _Tracer:
                 broken = _broken(capture, sizes)
                 conditions += [] if set(broken) & set(conditions) else broken[:1]
             elif problem is not None:
-                raise DynamicAxisError(
+                error = DynamicAxisError(
                     f"one graph cannot serve every size: {self._culprit(capture, sizes)}, and at "
                     f"{traced.describe(sizes)} {problem}"
                 )
+                if doubts is None or not problem.startswith("the graph fails (slice:"):
+                    raise error
+                doubts.append((sizes, error))
 
     def _culprit(self, capture: Capture, sizes: Sizes) -> str:
         guard = _broken(capture, sizes)[0]

@@ -46,6 +46,9 @@ def load(
     batch: Literal["dynamic"] | None = None,
     quantized: Literal["freeze", "train"] = "freeze",
     initializer_names: Mapping[str, str] | None = None,
+    sequence: Literal["dynamic"] | None = None,
+    expose: str | Iterable[str] = (),
+    recompute: bool = False,
 ) -> Model: ...
 
 

@@ -22,7 +22,7 @@ from tynx_onnx._commands.feeds import Array, as_declared
 from tynx_onnx._commands.runs import Note
 from tynx_onnx._editing import endings
 from tynx_onnx._editing.dequantise import dequantise_products
-from tynx_onnx._editing.head import _find_head
+from tynx_onnx._editing.detector import last_layers
 from tynx_onnx._ir.dtypes import FLOATS, numpy_dtype
 from tynx_onnx._ir.editor import Editor, retain
 from tynx_onnx._ir.interface import ValueInfo, unknown_name
@@ -249,11 +249,20 @@ class Network(nn.Module):
     def _head_tensors(self) -> list[str]:
         """The file's names for what the last layer stores."""
         imported = self.model._imported
-        constant = partial(_constant, imported, self.model._bound().weights)
-        with tynx.no_grad(), _without_python_advice("cannot find the model's head"):
-            layer, _, bias = _find_head(Editor(imported.proto), self._output, constant)
-        roots = [layer.input[1], *([bias[0].input[bias[1]]] if bias else [])]
-        return imported.graph.pruned(roots).captures
+        layers = last_layers(imported.graph, [self._output])
+        if len(layers) != 1:
+            raise ValueError(
+                f"cannot find the model's head: expected {self._output!r} to come from one layer "
+                f"with weights, but it comes from {len(layers)}"
+            )
+        # Its weights, and a bias that is added after it.
+        (layer,), after = layers, set(layers[0].outputs)
+        roots = list(layer.inputs[1:])
+        for node in imported.graph.pruned([self._output]).nodes:
+            if not after.isdisjoint(node.inputs):
+                after.update(node.outputs)
+                roots += set(node.inputs) - after if node.op_type.endswith("Add") else ()
+        return imported.graph.pruned(filter(None, roots)).captures
 
     def _head(self) -> list[nn.Parameter]:
         keys, in_file = self._head_tensors(), self.model.onnx_names

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +13,12 @@ from onnx import ModelProto, NodeProto
 from tynx_onnx._ir.editor import Editor, retain
 from tynx_onnx._ir.protos import all_nodes
 
-_LAYERS = ("Gemm", "MatMul", "Conv")
+_LAYERS = ("Gemm", "MatMul", "Conv", "ConvTranspose")
 # What may stand between the last layer and the output without caring how many classes there are.
 _AFTER_LAYER = frozenset(
     {"AveragePool", "Cast", "Dropout", "Flatten", "GlobalAveragePool", "GlobalMaxPool", "Identity"}
     | {"LogSoftmax", "ReduceMean", "Relu", "Reshape", "Resize", "Sigmoid", "Softmax", "Squeeze"}
-    | {"Tanh", "Transpose", "Unsqueeze", "ArgMax"}
+    | {"Tanh", "Transpose", "Unsqueeze", "ArgMax", "Softplus"}
 )
 
 
@@ -26,8 +26,9 @@ class NewWeight(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: str
-    bound: float
-    """It starts uniform within this of zero, as a PyTorch layer does."""
+    bound: Any
+    """It starts uniform within this of `centre`, as a PyTorch layer does. Both may be arrays."""
+    centre: Any = 0.0
 
 
 def replace_head(
@@ -36,6 +37,7 @@ def replace_head(
     classes: int,
     constant: Callable[[str], NDArray[Any] | None],
     names: Mapping[str, str],
+    wanted: Mapping[str, str],
 ) -> list[NewWeight]:
     """`constant` gives the value of a tensor that doesn't depend on the inputs, or else None."""
     editor = Editor(model)
@@ -43,7 +45,7 @@ def replace_head(
     weight = constant(layer.input[1])
     assert weight is not None
     attributes = {attribute.name: attribute.i for attribute in layer.attribute}
-    if attributes.get("group", 1) != 1 or (layer.op_type != "Conv" and weight.ndim != 2):
+    if attributes.get("group", 1) != 1 or ("Conv" not in layer.op_type and weight.ndim != 2):
         raise ValueError(f"cannot replace {_label(layer)}: it is not a plain linear layer")
     axis = 0 if layer.op_type == "Conv" or attributes.get("transB") else 1
     old_classes = weight.shape[axis]
@@ -61,26 +63,37 @@ def replace_head(
     for node in after:
         _resize_target(editor, node, old_classes, classes, constant)
 
-    # The new weights take the old ones' names, unless another layer shares those.
-    old_names = [node.input[position] for node, position, _ in shapes]
-    for node, position, _ in shapes:
-        node.input[position] = ""
-    editor.prune()
-    editor = Editor(model)
-    created = []
-    for (node, position, shape), old, leaf in zip(
-        shapes, old_names, ("weight", "bias"), strict=False
-    ):
-        is_free = old in names and old not in editor.taken
-        node.input[position] = name = editor.fresh(old if is_free else f"head.{leaf}")
-        editor.declare(name, shape, weight.dtype.name)
-        created.append(NewWeight(name, shape, weight.dtype.name, bound))
-
     _relabel_outputs(model, layer, old_classes, classes)
+    dtype = weight.dtype.name
+    sites = [(node, at, NewWeight("", shape, dtype, bound)) for node, at, shape in shapes]
+    return renew(model, sites, names, wanted)
+
+
+def renew(
+    model: ModelProto,
+    sites: Sequence[tuple[NodeProto, int, NewWeight]],
+    names: Mapping[str, str],
+    wanted: Mapping[str, str],
+) -> list[NewWeight]:
+    """Declare new weights at these inputs. They take the old ones' names, where those are free."""
+    old_names = [node.input[position] for node, position, _ in sites]
+    for node, position, _ in sites:
+        node.input[position] = ""
+    Editor(model).prune()
+    editor = Editor(model)
+    created: dict[str, NewWeight] = {}
+    for (node, position, new), old in zip(sites, old_names, strict=True):
+        if old not in created:  # Scales may share one layer.
+            leaf = "weight" if node.op_type in _LAYERS and position == 1 else "bias"
+            is_free = old in names and old not in editor.taken
+            name = editor.fresh(old if is_free else wanted.get(leaf, f"head.{leaf}"))
+            editor.declare(name, new.shape, new.dtype)
+            created[old] = new._replace(name=name)
+        node.input[position] = created[old].name
     editor.forget_shapes()
     # Class names that an exporter recorded describe the old head.
     retain(model.metadata_props, lambda entry: entry.key not in ("names", "labels", "id2label"))
-    return created
+    return list(created.values())
 
 
 def _label(node: NodeProto) -> str:
@@ -161,6 +174,6 @@ def _relabel_outputs(model: ModelProto, layer: NodeProto, old: int, new: int) ->
     for value in model.graph.output:
         sizes = list(value.type.tensor_type.shape.dim) if value.name in changed else []
         # Channels come second after a convolution, and last after a linear layer.
-        ordered = sizes[1:] + sizes[:1] if layer.op_type == "Conv" else sizes[::-1]
+        ordered = sizes[1:] + sizes[:1] if "Conv" in layer.op_type else sizes[::-1]
         if match := [size for size in ordered if size.dim_value == old]:
             match[0].dim_value = new

@@ -90,9 +90,10 @@ def export(
     declared = _declared_axes(dynamic_axes or {})
     dynamic = [_axes(declared, n, len(x.shape)) for n, x in zip(inputs, examples, strict=True)]
 
+    doubts: list[tuple[Sizes, Exception]] = []
     with _in_eval_mode(module):
         try:
-            traced = trace(module, args, kwargs, dynamic, composites=True)
+            traced = trace(module, args, kwargs, dynamic, composites=True, doubts=doubts)
         except (CaptureError, DynamicAxisError) as error:
             problem = re.sub(_READ_BY_A_NODE, _ADVICE_ON_READS, str(error))
             raise ExportError(f"cannot export {_title(module)}: {problem}") from error
@@ -108,8 +109,8 @@ def export(
         model = _model(_title(module), write, infos[: len(inputs)], infos[len(inputs) :])
         with _draft(model, write) as draft:
             _validate(draft)
-            if check:
-                _compare(Session(draft, backend=traced.device), traced)
+            if check or doubts:
+                _compare(Session(draft, backend=traced.device), traced, doubts)
     if isinstance(path, str | os.PathLike):
         write_model(model, _payloads(model, write), path, external_data)
     elif isinstance(draft, ModelProto):
@@ -282,7 +283,7 @@ def _validate(draft: ModelProto | Path) -> None:
         raise ExportError(f"ONNX cannot express this model: {str(error).strip()}") from None
 
 
-def _compare(session: Session, traced: Traced) -> None:
+def _compare(session: Session, traced: Traced, doubts: Sequence[tuple[Sizes, Exception]]) -> None:
     """Run the exported graph beside the module, with each dynamic axis at another size."""
     given = traced.example_sizes
     untried = set(given)
@@ -308,6 +309,11 @@ def _compare(session: Session, traced: Traced) -> None:
         return True
 
     agrees(given)
+    for sizes, doubt in doubts:
+        try:
+            agrees(sizes)
+        except ExportError as error:
+            raise ExportError(f"cannot export: {doubt}") from error
     if not given:
         return
     agrees({s: n + 1 + index for index, (s, n) in enumerate(given.items())})

@@ -13,6 +13,20 @@ from tynx_onnx._ir.protos import copy_of
 
 def select_outputs(model: ModelProto, outputs: str | Iterable[str]) -> None:
     """Keep only what these tensors need. A node's name stands for its first output."""
+    chosen = _described(model, outputs)
+    graph, names = model.graph, {value.name for value in chosen}
+    del graph.output[:]
+    graph.output.extend(chosen)
+    retain(graph.value_info, lambda value: value.name not in names)
+    Editor(model).prune(inputs=True)
+
+
+def add_outputs(model: ModelProto, outputs: str | Iterable[str]) -> None:
+    present = {value.name for value in model.graph.output}
+    model.graph.output.extend(v for v in _described(model, outputs) if v.name not in present)
+
+
+def _described(model: ModelProto, outputs: str | Iterable[str]) -> list[ValueInfoProto]:
     editor = Editor(model)
     graph = model.graph
     tensors = [*editor.producers, *(value.name for value in graph.input)]
@@ -28,11 +42,7 @@ def select_outputs(model: ModelProto, outputs: str | Iterable[str]) -> None:
         raise ValueError(f"expected one or more outputs, each named once, got {names}")
 
     types = _inferred_types(model)
-    chosen = [types.get(name) or _unknown_type(name) for name in names]
-    del graph.output[:]
-    graph.output.extend(chosen)
-    retain(graph.value_info, lambda value: value.name not in names)
-    editor.prune(inputs=True)
+    return [types.get(name) or _unknown_type(name) for name in names]
 
 
 def _inferred_types(model: ModelProto) -> dict[str, ValueInfoProto]:

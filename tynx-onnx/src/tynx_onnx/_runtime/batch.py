@@ -8,23 +8,26 @@ for which none does, because it mixes samples or drops their axis, is named in t
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto, helper
 
 from tynx_onnx._ir.dtypes import FLOATS, numpy_dtype
 from tynx_onnx._ir.editor import Editor
-from tynx_onnx._ir.graph import OnnxGraph
+from tynx_onnx._ir.graph import OnnxGraph, OnnxNode
 from tynx_onnx._ir.interface import ValueInfo
 from tynx_onnx._ir.values import Known, Value, as_array, as_numbers, as_tensor, upload
-from tynx_onnx._runtime.interpreter import Environment, Instruction
+from tynx_onnx._runtime.batch_forms import BATCH, Step, forms
+from tynx_onnx._runtime.interpreter import Environment, Instruction, OperatorInstruction
 from tynx_onnx._runtime.runner import Planner
 
 _SAMPLES = 3
 _SIZES_INPUT = {"Reshape": 1, "Resize": 3}
 _STATE_INPUTS = {"LSTM": (5, 6), "GRU": (5,), "RNN": (5,)}
+_LOST = "it mixes the samples of a batch, or loses their axis"
 _SHARED = -1
 """In place of a batch axis, for a value that is the same for every sample."""
 
@@ -41,6 +44,7 @@ class _Repair(NamedTuple):
 class _Placement(NamedTuple):
     """Where a value has the batch. A reshape may allow several, and the least is the likeliest."""
 
+    is_stacked: bool
     shares_its_axis: bool
     is_on_the_last_axis: bool
     is_interleaved: bool
@@ -62,16 +66,28 @@ def make_batch_dynamic(
     patchable = {id(node) for node in editor.producers.values()}
     rows, whole = _environments(inputs, fixed, planner)
     last_use = {name: node for node in graph.nodes for name in node.needs}
-    axes = dict.fromkeys(fixed, 0)
-    repairs = []
+    # Has every value that depends on an input.
+    axes = {info.name: 0 if info.name in fixed else _SHARED for info in inputs}
+    repairs: list[tuple[NodeProto | None, _Repair | Step]] = []
+    stacked: dict[str, OnnxNode] = {}  # Each with the node that dropped its batch axis.
     for node in graph.nodes:
         instruction = planner.instruction(node)
         for row in rows:
             instruction.run(row)
         if planner.from_shapes.issuperset(instruction.outputs):
+            if dropped := [stacked[name] for name in node.inputs if name in stacked]:
+                raise _refusal(dropped[0], _LOST)
             instruction.run(whole)
+            if not axes.keys().isdisjoint(node.inputs):
+                axes.update(dict.fromkeys(instruction.outputs, _SHARED))
             continue
-        chosen = _run_batch(instruction, rows, whole, axes, id(node.proto) in patchable)
+        chosen = _run_batch(
+            instruction, rows, whole, axes, planner, stacked, id(node.proto) in patchable
+        )
+        if dropped := [
+            stacked[name] for name in node.outputs if name in stacked and name in graph.outputs
+        ]:
+            raise _refusal(dropped[0], _LOST)
         repairs += [(node.proto, repair) for repair in chosen]
         for name in instruction.needs:
             if last_use[name] is node and name not in graph.outputs:
@@ -85,6 +101,9 @@ def make_batch_dynamic(
             shape = editor.insert(model.graph.node[0], "Shape", [fixed[0]])
             first = editor.constant("batch_axis", np.array([0], np.int64))
             batch = editor.insert(model.graph.node[1], "Gather", [shape, first])
+        if isinstance(repair, Step):
+            _write(editor, proto, repair, batch)
+            continue
         marks = (np.arange(repair.rank) == repair.axis).astype(np.int64)
         scaled = editor.insert(proto, "Mul", [batch, editor.constant("is_batch", marks)])
         factors = editor.insert(proto, "Add", [scaled, editor.constant("is_fixed", 1 - marks)])
@@ -96,6 +115,37 @@ def make_batch_dynamic(
         if 0 <= axis < len(sizes):
             sizes[axis].dim_param = "batch" if sizes[axis].dim_value == 1 else f"{value.name}_rows"
     editor.forget_shapes()
+
+
+def _refusal(node: OnnxNode, problem: str) -> ValueError:
+    return ValueError(f'batch="dynamic" is prevented by {node}: {problem}')
+
+
+def _write(editor: Editor, node: NodeProto, form: Step, batch: str) -> None:
+    def name(operand: Any) -> str:
+        if isinstance(operand, Step):
+            inputs = list(map(name, operand.operands))
+            return editor.insert(node, operand.op_type, inputs, **operand.attributes)
+        if isinstance(operand, np.ndarray):
+            return editor.constant("for_a_batch", operand)
+        return "" if operand is None else batch if operand is BATCH else str(node.input[operand])
+
+    inputs, outputs = list(map(name, form.operands)), list(node.output)
+    node.CopyFrom(helper.make_node(form.op_type, inputs, outputs, node.name, **form.attributes))
+
+
+def _computed(form: Any, node: OnnxNode, planner: Planner, whole: Environment) -> Any:
+    if isinstance(form, np.ndarray) or form is BATCH:
+        return Known(np.array([_SAMPLES]) if form is BATCH else form)
+    if not isinstance(form, Step):
+        return None if form is None else whole[node.inputs[form]]
+    operands = [_computed(each, node, planner, whole) for each in form.operands]
+    names = tuple("" if each is None else f"operand {at}" for at, each in enumerate(operands))
+    step = replace(node, op_type=form.op_type, inputs=names, attributes=form.attributes)
+    instruction = planner.instruction(step)
+    if isinstance(instruction, OperatorInstruction) and instruction.call.problems:
+        raise ValueError(instruction.call.problems[0])
+    return instruction.compute(operands, whole)[0]
 
 
 def _environments(
@@ -128,20 +178,41 @@ def _run_batch(
     rows: list[Environment],
     whole: Environment,
     axes: dict[str, int],
+    planner: Planner,
+    stacked: dict[str, OnnxNode],
     may_repair: bool,
-) -> list[_Repair]:
+) -> Sequence[_Repair | Step]:
     """Run one node on the batch, and return the repairs that it took."""
     node = instruction.node
     inputs = [whole[name] for name in node.inputs]
-    options: list[list[_Repair]] = [
-        [],
-        *(_repairs(instruction, inputs, axes) if may_repair else ()),
-    ]
+    dropped = [stacked[name] for name in node.inputs if name in stacked]
+    is_batched = [axes.get(name, _SHARED) != _SHARED for name in node.inputs]
+
+    def constant(position: int) -> NDArray[Any] | None:
+        name = "".join(node.inputs[position : position + 1])
+        is_fixed = name and name not in axes
+        return as_array(rows[0][name]) if is_fixed and "int" in rows[0][name].dtype else None  # type: ignore[union-attr]
+
+    options: list[list[_Repair] | Step] = [[]]
+    if may_repair and any(is_batched):
+        # Without axes, a Squeeze would work on any batch but one of 1.
+        if node.op_type == "Squeeze" and not (any(node.inputs[1:]) or node.attributes):
+            options.clear()
+        options += _repairs(instruction, inputs, axes)
+        shapes = [getattr(rows[0][name], "shape", ()) for name in node.inputs]
+        options += () if node.domain else forms(node, shapes, constant, is_batched, bool(dropped))
     outcomes = []
-    problem = "it mixes the samples of a batch, or loses their axis"
+    problem = _LOST
     for repairs in options:
+        if isinstance(repairs, Step) and any(
+            not place.is_stacked and place.axis != _SHARED for place, *_ in outcomes
+        ):
+            break
         try:
-            results = instruction.compute(_repaired(inputs, repairs, whole.device), whole)
+            if isinstance(repairs, Step):
+                results: Sequence[Value] = [_computed(repairs, node, planner, whole)]
+            else:
+                results = instruction.compute(_repaired(inputs, repairs, whole.device), whole)
         except (ValueError, RuntimeError, IndexError) as error:
             problem = problem if repairs else f"on a batch of {_SAMPLES}, {error}"
             continue
@@ -153,11 +224,13 @@ def _run_batch(
         if len(agreed) == len(found):
             outcomes.append((next(iter(agreed.values())), repairs, named, agreed))
     if not outcomes:
-        raise ValueError(f'batch="dynamic" is prevented by {node}: {problem}')
+        raise _refusal(node, problem)
     _, repairs, named, agreed = min(outcomes, key=lambda outcome: outcome[0])
     whole.update(named)
-    axes.update({name: place.axis for name, place in agreed.items()})
-    return repairs
+    if not axes.keys().isdisjoint(node.needs):
+        axes.update({name: place.axis for name, place in agreed.items()})
+    stacked.update({name: [*dropped, node][0] for name, at in agreed.items() if at.is_stacked})
+    return [repairs] if isinstance(repairs, Step) else repairs
 
 
 def _repairs(
@@ -197,12 +270,16 @@ def _repaired(inputs: list[Value], repairs: list[_Repair], device: str) -> list[
 
 def _placement(whole: Any, rows: list[Any]) -> _Placement | None:
     """Where `whole` holds the rows, or None if it doesn't hold them."""
-    shared = _Placement(True, True, True, _SHARED)
+    shared = _Placement(False, True, True, True, _SHARED)
     if whole is None or isinstance(whole, list):
         return shared  # Its elements are checked where they are taken out.
     joined, parts = as_array(whole), [as_array(row) for row in rows]
     shape = parts[0].shape
-    if joined.ndim != len(shape) or any(part.shape != shape for part in parts):
+    if any(part.shape != shape for part in parts):
+        return None
+    if joined.shape == (_SAMPLES, *shape) and _close(joined, np.stack(parts)):
+        return _Placement(True, False, False, False, 0)
+    if joined.ndim != len(shape):
         return None
     if joined.shape == shape:
         return shared if all(_close(joined, part) for part in parts) else None
@@ -215,7 +292,7 @@ def _placement(whole: Any, rows: list[Any]) -> _Placement | None:
         split = (*shape[:axis], outer, size // outer, *shape[axis + 1 :])
         stacked = np.stack([part.reshape(split) for part in parts], axis + 1)
         if _close(joined, stacked.reshape(joined.shape)):
-            return _Placement(size != 1, axis == len(shape) - 1, outer != 1, axis)
+            return _Placement(False, size != 1, axis == len(shape) - 1, outer != 1, axis)
     return None
 
 

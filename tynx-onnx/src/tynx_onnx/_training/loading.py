@@ -33,6 +33,9 @@ def load(
     batch: Literal["dynamic"] | None = None,
     quantized: Literal["freeze", "train"] = "freeze",
     initializer_names: Mapping[str, str] | None = None,
+    sequence: Literal["dynamic"] | None = None,
+    expose: str | Iterable[str] = (),
+    recompute: bool = False,
 ) -> Model: ...
 
 
@@ -46,6 +49,9 @@ def load(
     batch: Literal["dynamic"] | None = None,
     quantized: Literal["freeze", "train"] = "freeze",
     initializer_names: Mapping[str, str] | None = None,
+    sequence: Literal["dynamic"] | None = None,
+    expose: str | Iterable[str] = (),
+    recompute: bool = False,
 ) -> Session | Model:
     """Open an ONNX file, its bytes or a ModelProto: as a `Session`, or as a `Model` that trains.
 
@@ -57,9 +63,13 @@ def load(
       prevents it.
     - `quantized="train"` trains quantised weights too, through float master copies.
     - `initializer_names` maps names in the file to the names that their parameters get.
+    - `sequence="dynamic"` lifts a fixed size of the inputs' second axis.
+    - `expose` names inner tensors that a call returns after the file's outputs, and `save` doesn't.
+    - `recompute=True` keeps few activations for backward, and computes the rest again.
     """
     options: dict[str, Any] = {"simplify": simplify, "outputs": outputs, "batch": batch}
     for_training: dict[str, Any] = {"quantized": quantized, "initializer_names": initializer_names}
+    for_training |= {"sequence": sequence, "expose": expose, "recompute": recompute}
     if trainable is None or trainable is False:
         for name, value in for_training.items():
             if value and value != "freeze":

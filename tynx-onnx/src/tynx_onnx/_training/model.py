@@ -21,11 +21,12 @@ from tynx import Tensor
 from tynx.extend import as_device, copy_of, destination, state_lock, watch_writes
 from tynx.extend.graph import is_tracing, outside_trace
 from tynx.nn import Module, Parameter
-from tynx_onnx._editing import head
+from tynx_onnx._editing.sequence import lift_sequence
 from tynx_onnx._ir.dtypes import FLOATS
 from tynx_onnx._ir.graph import OnnxGraph
 from tynx_onnx._ir.interface import ValueInfo, unknown_name
 from tynx_onnx._ir.values import Known, Narrow, Value, as_array, as_tensor
+from tynx_onnx._reading.outputs import add_outputs
 from tynx_onnx._reading.read import Source
 from tynx_onnx._runtime.half_precision import should_widen
 from tynx_onnx._runtime.imported import Imported, import_model
@@ -37,8 +38,10 @@ from tynx_onnx._training.choice import choose
 from tynx_onnx._training.encodings import Encoding, find_encodings
 from tynx_onnx._training.flow import Flow
 from tynx_onnx._training.former import newcomers
+from tynx_onnx._training.heads import NewHead
 from tynx_onnx._training.merged import parted
-from tynx_onnx._training.names import select
+from tynx_onnx._training.names import select, unquantised
+from tynx_onnx._training.recompute import BlockPlanner, Recomputing
 from tynx_onnx._training.report import TrainabilityReport, build_report
 from tynx_onnx._training.roles import Role
 from tynx_onnx._training.straight_through import as_floats, straight_through
@@ -55,6 +58,7 @@ class _Binding(NamedTuple):
     tensors: dict[str, Tensor]
     weights: Weights
     runners: dict[bool, Runner]
+    recomputing: dict[bool, Recomputing]
 
 
 class Model(layers.Layer):
@@ -76,9 +80,14 @@ class Model(layers.Layer):
         batch: Literal["dynamic"] | None = None,
         quantized: Literal["freeze", "train"] = "freeze",
         initializer_names: Mapping[str, str] | None = None,
+        sequence: Literal["dynamic"] | None = None,
+        expose: str | Iterable[str] = (),
+        recompute: bool = False,
     ) -> None:
         if quantized not in ("freeze", "train"):
             raise ValueError(f'expected quantized="freeze" or "train", got {quantized!r}')
+        if sequence not in (None, "dynamic"):
+            raise ValueError(f'expected sequence="dynamic" or None, got {sequence!r}')
         super().__init__()
         self.training = False
         self._device: str = as_device(backend)
@@ -87,6 +96,13 @@ class Model(layers.Layer):
         self._names: dict[str, str] = {}
         self._binding: _Binding | None = None
         imported = import_model(source, self._device, whole=True, outputs=outputs, batch=batch)
+        if sequence:
+            with outside_trace(), tynx.no_grad():
+                imported = imported.edited(lift_sequence)
+        self._recomputes, own = recompute, len(imported.proto.graph.output)
+        if expose:
+            imported = imported.edited(lambda draft: add_outputs(draft.proto, expose))
+        self._exposed = list(imported.interface.output_names[own:])
         imported, copies = parted(imported)
         self._trains_quantised = quantized == "train"
         self._encodings: dict[str, Encoding] = {}
@@ -173,6 +189,9 @@ class Model(layers.Layer):
         binding, interface = self._bound(), self._imported.interface
         runner, device = self._runner(binding), binding.weights.device
         feed = interface.by_name(args, kwargs)
+        if self._recomputes and tynx.is_grad_enabled():
+            in_blocks = self._recomputing(binding, runner)
+            return interface.as_tensors(in_blocks(interface.accept(feed, device)), device)
         # A call like an earlier one needs no checks, and takes its own snapshot of the weights.
         direct = runner.direct if len(feed) == len(interface.input_names) else None
         replayed = direct and direct.replay_tensors([*map(feed.get, interface.input_names)])
@@ -236,7 +255,9 @@ class Model(layers.Layer):
         }
         computed |= self._encoded(tensors)
         constants = {key: value for key, value in imported.values.items() if key not in computed}
-        return _Binding(modules[1:], revisions, tensors, Weights(constants, device, computed), {})
+        return _Binding(
+            modules[1:], revisions, tensors, Weights(constants, device, computed), {}, {}
+        )
 
     def _encoded(self, tensors: Mapping[str, Tensor]) -> dict[str, Callable[[], Value]]:
         """What the graph reads of the master weights among these tensors."""
@@ -267,6 +288,13 @@ class Model(layers.Layer):
             served = [training] if modes.has_modes(imported.graph) else [False, True]
             binding.runners.update(dict.fromkeys(served, runner))
         return binding.runners[training]
+
+    def _recomputing(self, binding: _Binding, whole: Runner) -> Recomputing:
+        if self.training not in binding.recomputing:
+            axes = self._imported.interface.dynamic_axes
+            planner = BlockPlanner(whole.graph, binding.weights, self._simplify, axes)
+            binding.recomputing[self.training] = Recomputing(whole.graph, planner)
+        return binding.recomputing[self.training]
 
     def to(
         self, *args: Any, device: str | None = None, dtype: Any = None, non_blocking: bool = False
@@ -336,38 +364,36 @@ class Model(layers.Layer):
     def replace_head(self, num_classes: int, output: str | None = None) -> Self:
         """Give the last layer before `output` new random weights, for this many classes.
 
-        `output` is the first by default. Make the optimizer afterwards: the parameters are new.
+        `output` is the first by default. A detector gets a new class layer for each scale. Make the
+        optimizer afterwards: the parameters are new.
         """
         if not isinstance(num_classes, int) or num_classes < 1:
             raise ValueError(f"expected a positive number of classes, got {num_classes!r}")
         if output is not None and output not in self.outputs:
             raise ValueError(unknown_name("output", output, self.outputs))
-
-        def change(draft: Imported) -> dict[str, Value]:
-            constant = partial(_constant, draft, self._bound().weights)
-            name = self.outputs[0] if output is None else output
-            created = head.replace_head(draft.proto, name, num_classes, constant, self._names)
-            uniform = partial(tynx.rand, device=draft.device)
-            return {
-                new.name: _master(((2 * uniform(new.shape) - 1) * new.bound).to(new.dtype))
-                for new in created
-            }
-
-        self._edit(change)
+        weights, encodings = self._bound().weights, dict[str, Encoding]()
+        new = NewHead(self._names, weights.computed, _constant, bool(self._encodings), encodings)
+        with tynx.no_grad():
+            imported = new.replaced(self._imported, num_classes, output)
+        self._encodings |= encodings
+        self._take(imported)
         return self
 
     def _edit(self, change: Callable[[Imported], Mapping[str, Value] | None]) -> None:
         """Edit the graph, as `Imported.edited` describes. An added `Parameter` becomes one here."""
         self._bound()
-        before = {id(value): key for key, value in self._imported.values.items()}
         with tynx.no_grad():
-            imported = self._imported.edited(change)
+            self._take(self._imported.edited(change))
+
+    def _take(self, imported: Imported) -> None:
+        before = {id(value): key for key, value in self._imported.values.items()}
         roles, names = {}, {}
         for key, value in imported.values.items():
             old = before.get(id(value))
             added = Role("parameter" if isinstance(value, Parameter) else "constant", "newly added")
             roles[key] = added if old is None else self._roles[old]
-            names[key] = self._names.get(key if old is None else old, key)
+            plain = unquantised(key) if key in self._encodings else key
+            names[key] = self._names.get(key if old is None else old, plain)
         self._adopt(imported, roles, names)
 
     def __traced_tensors__(self) -> Mapping[str, Value]:
@@ -425,7 +451,7 @@ class Model(layers.Layer):
         with tynx.no_grad():
             encoded = self._encoded(now)
             now |= {key: encode() for key, encode in encoded.items() if key in imported.stored}
-        saving.save(imported, imported.values | now, now, path, external_data)
+        saving.save(imported, imported.values | now, now, path, external_data, self._exposed)
 
     def _warn_of_other_dtypes(self, tensors: Mapping[str, Tensor]) -> None:
         for key, tensor in tensors.items():
@@ -457,6 +483,7 @@ class Model(layers.Layer):
                 f"expected a model pickled in format {_PICKLE_VERSION} at most, got {version}"
             )
         state = {"_trains_quantised": False, "_encodings": {}, "_newcomers": {}} | state
+        state = {"_recomputes": False, "_exposed": []} | state
         proto, label, values = stored
         imported = Imported.restored(ModelProto.FromString(proto), label, state["_device"], values)
         vars(self).update(state, _imported=imported)

@@ -29,9 +29,11 @@ def save(
     changing: Collection[str],
     path: str | os.PathLike[str],
     external_data: bool | None,
+    exposed: Collection[str] = (),
 ) -> None:
     """`values` has every stored tensor. Those not `changing` keep their bytes where they can."""
     file = ModelFile.around(copy_of(imported.proto), imported.label)
+    retain(file.proto.graph.output, lambda value: value.name not in exposed)
     payloads = []
     for name, entry in Importer(file, registry.has_lowering).stored.items():
         is_elsewhere = isinstance(entry.tensor, TensorProto) and is_detached(entry.tensor)

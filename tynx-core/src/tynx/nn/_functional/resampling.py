@@ -6,10 +6,13 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from functools import reduce
+from fractions import Fraction
+from functools import cache, reduce
 
-from tynx._dim import same, size_max
-from tynx._engine.composites import composite
+import numpy as np
+
+from tynx._dim import is_dynamic, same, size_max, size_min
+from tynx._engine.composites import composite, is_recording_calls
 from tynx._engine.tensor import Tensor
 from tynx._errors import DTypeError, ShapeError
 from tynx._ops import creation, shapes
@@ -65,12 +68,21 @@ def _antialiased_taps(centres: Tensor, scale: float, size: int, cubic: bool) -> 
     return [(at, weight / total) for at, weight in taps]
 
 
+def _step(at: Tensor, size: int, count: int, factor: float | None) -> Tensor | float:
+    """Between the positions that are read. A dynamic size may stay as it is, and then it is 1."""
+    if factor is None:
+        return at.new_full((), size) / count
+    if not is_dynamic(size) or not 1 < factor < 2:
+        return 1 / factor
+    return keep_where(at.new_full((), count - size) != 0, at.new_full((), 1 / factor), 1)
+
+
 def _nearest(x: Tensor, axis: int, count: int, factor: float | None, exact: bool) -> Tensor:
     size = x.shape[axis]
     if same(count, 2 * size) and (factor in (None, 2) or not exact):
         return x.repeat_interleave(2, axis)
     at = positions(count, x.device).float()
-    scale = at.new_full((), size) / count if factor is None else 1 / factor
+    scale = _step(at, size, count, factor)
     sources = (at + 0.5 if exact else at) * scale
     return take(x, sources.long().clamp(max=size - 1), axis=axis)
 
@@ -84,9 +96,8 @@ def _smooth(
         sources = at * (at.new_full((), above) / below)
     else:
         above, below = size, count
-        sources = (at + 0.5) * (
-            at.new_full((), size) / count if factor is None else 1 / factor
-        ) - 0.5
+        step = 1 / factor if cubic and factor else _step(at, size, count, factor)
+        sources = (at + 0.5) * step - 0.5
     if wide:
         scale = above / below if corners or factor is None else 1 / factor
         taps = _antialiased_taps((at + 0.5) * scale, scale, size, cubic)
@@ -104,7 +115,24 @@ def _smooth(
 def _scaled(size: int, factor: float) -> int:
     above, below = float(factor).as_integer_ratio()
     # With a factor such as 2 or 0.5, a dynamic size stays an expression.
-    return size * above // below if below <= 1024 else math.floor(size * factor)
+    if below <= 1024:
+        return size * above // below
+    if not (is_dynamic(size) and is_recording_calls()):
+        return math.floor(size * factor)
+    # An export has only one graph, so it spells out in integers what the float product gives.
+    ratio, steps = _as_ratio(factor)
+    shortfall = sum(sign * size_min(size // start, 1) for start, sign in steps)
+    return (size * ratio.numerator - shortfall) // ratio.denominator
+
+
+@cache
+def _as_ratio(factor: float) -> tuple[Fraction, list[tuple[int, int]]]:
+    """The factor, and the sizes where products start and stop falling short, as 90 * 0.7 does."""
+    ratio = Fraction(factor).limit_denominator(1 << 24)
+    sizes = np.arange(0, 1 << 24, ratio.denominator)
+    is_short = np.floor(sizes * factor) < sizes // ratio.denominator * ratio.numerator
+    changes = np.diff(is_short.astype(np.int8))
+    return ratio, [(int(sizes[at + 1]), int(changes[at])) for at in np.flatnonzero(changes)]
 
 
 @composite

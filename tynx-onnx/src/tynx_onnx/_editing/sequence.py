@@ -1,0 +1,183 @@
+"""Lifts a sequence length that the file fixes.
+
+The graph runs node by node at its own length and at a shorter one, which shows the axes that follow
+the sequence. A Reshape gets their sizes from its input, and a table of positions or a mask is cut
+to the length of what it meets. A node that still needs the whole length is named in the refusal.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto
+
+from tynx_onnx._ir.dtypes import numpy_dtype
+from tynx_onnx._ir.editor import Editor
+from tynx_onnx._ir.graph import OnnxNode
+from tynx_onnx._ir.values import Known, Value, as_array, as_numbers, upload
+from tynx_onnx._runtime.imported import Imported
+from tynx_onnx._runtime.interpreter import Environment, Weights
+from tynx_onnx._runtime.runner import Planner
+
+_BROADCASTING = frozenset(
+    {"Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min"}
+    | {"Mul", "Or", "Pow", "Sub", "Sum", "Where", "Xor", "Concat"}
+)
+
+
+def lift_sequence(draft: Imported) -> None:
+    inputs = draft.interface.inputs
+    length = next((info.shape[1] for info in inputs if len(info.shape) > 1), None)
+    if isinstance(length, str):
+        return
+    if not isinstance(length, int) or length < 2:
+        shapes = {info.name: info.shape for info in inputs}
+        raise ValueError(f'sequence="dynamic": expected a second size of 2 or more, got {shapes}')
+    lifter = _Lifter(draft)
+    for info in inputs:
+        shape = [size if isinstance(size, int) else 2 for size in info.shape]
+        for values, size in ((lifter.long, length), (lifter.short, length // 2)):
+            sizes = [size if axis == 1 and n == length else n for axis, n in enumerate(shape)]
+            values[info.name] = upload(np.ones(sizes, numpy_dtype(str(info.dtype))), draft.device)
+    for node in draft.graph.nodes:
+        lifter.run(node)
+    for value in (*draft.proto.graph.input, *draft.proto.graph.output):
+        sizes_in_file = value.type.tensor_type.shape.dim
+        for axis in lifter.varying(value.name) if len(sizes_in_file) else ():
+            is_plain = sizes_in_file[axis].dim_value == length
+            sizes_in_file[axis].dim_param = "sequence" if is_plain else f"{value.name}_{axis}"
+    lifter.editor.forget_shapes()
+
+
+def _shape(value: Value) -> tuple[int, ...]:
+    return () if value is None or isinstance(value, list) else tuple(value.shape)
+
+
+class _Lifter:
+    def __init__(self, draft: Imported) -> None:
+        weights = Weights(draft.values, draft.device)
+        self._planner, self.editor = Planner(draft.graph, weights), Editor(draft.proto)
+        self.long, self.short = Environment(weights), Environment(weights)
+
+    def varying(self, name: str) -> list[int]:
+        pairs = zip(_shape(self.long[name]), _shape(self.short[name]), strict=False)
+        return [axis for axis, (long, short) in enumerate(pairs) if long != short]
+
+    def run(self, node: OnnxNode) -> None:
+        self._planner.instruction(node).run(self.long)
+        repairs: dict[str, Callable[[OnnxNode, NodeProto], None]] = {
+            "Reshape": self._reshape,
+            "Gather": self._last_token,
+            "Expand": self._expand,
+            **dict.fromkeys(_BROADCASTING, self._cut_operands),
+        }
+        proto = self.editor.producers.get(node.outputs[0])
+        follows = any(map(self.varying, filter(None, node.inputs)))
+        try:
+            if follows and proto is not None and proto is node.proto and node.op_type in repairs:
+                repairs[node.op_type](node, proto)
+                node = replace(node, inputs=tuple(proto.input))
+            self._planner.instruction(node).run(self.short)
+            shapes = [_shape(values[node.outputs[0]]) for values in (self.long, self.short)]
+            if len(shapes[0]) != len(shapes[1]) or math.prod(shapes[1]) == 0 < math.prod(shapes[0]):
+                raise ValueError("it takes positions that a shorter sequence lacks")
+        except (ValueError, RuntimeError, IndexError) as error:
+            raise ValueError(f'sequence="dynamic" is prevented by {node}: {error}') from error
+
+    def _constant(self, values: Any, dtype: Any = np.int64) -> str:
+        name = self.editor.constant("sequence_sizes", np.array(values, dtype))
+        self.short[name] = Known(np.array(values, dtype))
+        return name
+
+    def _add(self, site: NodeProto, op_type: str, inputs: Sequence[str], **attributes: Any) -> str:
+        name = self.editor.insert(site, op_type, list(inputs), **attributes)
+        node = OnnxNode(op_type, "", 13, name, tuple(inputs), (name,), attributes)
+        self._planner.instruction(node).run(self.short)
+        return name
+
+    def _size(self, site: NodeProto, name: str, axis: int) -> str:
+        return self._add(site, "Gather", [self._add(site, "Shape", [name]), self._constant([axis])])
+
+    def _set_entries(self, node: OnnxNode, site: NodeProto, sizes: dict[int, str]) -> None:
+        """Replace these entries of the node's list of sizes, where it has them as plain numbers."""
+        long, short = (as_numbers(values[node.inputs[1]]) for values in (self.long, self.short))
+        if not any(long[at] == short[at] > 1 for at in sizes):
+            return
+        pieces = [
+            sizes.get(at) or self._add(site, "Gather", [node.inputs[1], self._constant([at])])
+            for at in range(len(long))
+        ]
+        site.input[1] = self._add(site, "Concat", pieces, axis=0)
+
+    def _reshape(self, node: OnnxNode, site: NodeProto) -> None:
+        before, after = _shape(self.long[node.inputs[0]]), _shape(self.long[node.outputs[0]])
+        short, sizes, shares = (
+            _shape(self.short[node.inputs[0]]),
+            dict[int, str](),
+            dict[int, int](),
+        )
+        for axis in self.varying(node.inputs[0]):
+            # The part of the axis that is the sequence may have been merged with its neighbours.
+            length = before[axis] // math.gcd(before[axis], short[axis])
+            start = math.prod(before[:axis])
+            fits = [
+                at
+                for at, size in enumerate(after)
+                if math.prod(after[: at + 1]) > start
+                and math.prod(after[:at]) < start * before[axis]
+                if shares.get(at, size) % length == 0
+            ]
+            whole = [at for at in fits if shares.get(at, after[at]) % before[axis] == 0]
+            wanted = self._length()
+            exact = [at for at in fits if after[at] == wanted]
+            if not whole and len(exact) != 1:
+                raise ValueError("it splits the sequence into parts of fixed sizes")
+            at = (whole or exact)[0]
+            share = shares.get(at, after[at])
+            scaled = self._add(
+                site,
+                "Mul",
+                [self._size(site, node.inputs[0], axis), sizes.get(at) or self._constant([share])],
+            )
+            sizes[at] = self._add(site, "Div", [scaled, self._constant([before[axis]])])
+            shares[at] = max(share // before[axis], 1)
+        self._set_entries(node, site, sizes)
+
+    def _length(self) -> int:
+        names = (value.name for value in self.editor.graph.input)
+        return next(_shape(self.long[name])[1] for name in names if self.varying(name))
+
+    def _expand(self, node: OnnxNode, site: NodeProto) -> None:
+        offset = len(as_numbers(self.long[node.inputs[1]])) - len(_shape(self.long[node.inputs[0]]))
+        axes = [axis for axis in self.varying(node.inputs[0]) if axis + offset >= 0]
+        self._set_entries(node, site, {axis + offset: self._constant([1]) for axis in axes})
+
+    def _last_token(self, node: OnnxNode, site: NodeProto) -> None:
+        shape, indices = _shape(self.long[node.inputs[0]]), self.long[node.inputs[1]]
+        axis = node.attributes.get("axis", 0) % len(shape)
+        if axis in self.varying(node.inputs[0]) and isinstance(indices, Known):
+            array = as_array(indices)
+            if array.size == 1 and array.item() == shape[axis] - 1:
+                site.input[1] = self._constant(np.full(array.shape, -1), array.dtype)
+
+    def _cut_operands(self, node: OnnxNode, site: NodeProto) -> None:
+        # Axes count from the end here, as broadcasting lines them up.
+        peers = {
+            axis - len(_shape(self.long[name])): name
+            for name in node.inputs
+            for axis in self.varying(name)
+        }
+        if node.op_type == "Concat":
+            rank = len(_shape(self.long[node.outputs[0]]))
+            peers.pop(node.attributes["axis"] % rank - rank, None)
+        for position, name in enumerate(node.inputs):
+            shape = _shape(self.short[name])
+            for back, peer in peers.items():
+                if -back <= len(shape) and 1 < shape[back] == _shape(self.long[peer])[back]:
+                    end = self._size(site, peer, len(_shape(self.long[peer])) + back)
+                    bounds = [self._constant([0]), end, self._constant([len(shape) + back])]
+                    site.input[position] = self._add(site, "Slice", [site.input[position], *bounds])
