@@ -45,17 +45,19 @@ _PASSING = frozenset(
 
 
 class Classes(NamedTuple):
-    """Which channels of a layer are classes: `count` from `first`, in each anchor's `stride`."""
+    """Which channels of a layer are classes: `number` from `first`, in each anchor's `stride`."""
 
     first: int
-    count: int
+    number: int
     stride: int
 
     def channels(self, width: int, count: int) -> _Array:
         """For a layer with `count` classes, the old channel that each keeps, or -1 for a class."""
         old = np.arange(width).reshape(-1, self.stride)
         new = np.full((len(old), count), -1)
-        return np.hstack([old[:, : self.first], new, old[:, self.first + self.count :]]).reshape(-1)
+        return np.hstack([old[:, : self.first], new, old[:, self.first + self.number :]]).reshape(
+            -1
+        )
 
 
 def last_layers(graph: OnnxGraph, outputs: Collection[str]) -> list[OnnxNode]:
@@ -181,11 +183,11 @@ class Probe:
     def resize(self, model: ModelProto, classes: Mapping[str, Classes], count: int) -> None:
         """Edit the sizes that are written after the class layers, and those of the outputs."""
         lasts = {
-            name: np.arange(self.shape(name)[1]) % each.stride == each.first + each.count - 1
+            name: np.arange(self.shape(name)[1]) % each.stride == each.first + each.number - 1
             for name, each in classes.items()
         }
         plain, raised = self._with(dict.fromkeys(classes, 0)), self._with(lasts)
-        growth = count - next(iter(classes.values())).count
+        growth = count - next(iter(classes.values())).number
         # For each value, the axis of the classes, and where on it each anchor's last class is.
         places = {name: (1, np.flatnonzero(marks)) for name, marks in lasts.items()}
         editor = Editor(model)

@@ -96,7 +96,7 @@ class _Ending:
             x = self._unrounded(node, x)
             self._were_sums.update(node.output if kind.endswith("Integer") else ())
         dtypes = {tensor.name: tensor.data_type for tensor in editor.graph.initializer}
-        dtype = TensorProto.FLOAT
+        dtype: int = TensorProto.FLOAT
         if kind == "MatMulNBits":
             dtype = dtypes.get(given[2], dtype)
             flat = editor.insert(node, "Reshape", [weight, editor.constant("flat", np.array([-1]))])

@@ -135,8 +135,8 @@ def _write(editor: Editor, node: NodeProto, form: Step, batch: str) -> None:
 
 
 def _computed(form: Any, node: OnnxNode, planner: Planner, whole: Environment) -> Any:
-    if isinstance(form, np.ndarray) or form is BATCH:
-        return Known(np.array([_SAMPLES]) if form is BATCH else form)
+    if isinstance(form, np.ndarray | str):
+        return Known(np.array([_SAMPLES]) if isinstance(form, str) else form)
     if not isinstance(form, Step):
         return None if form is None else whole[node.inputs[form]]
     operands = [_computed(each, node, planner, whole) for each in form.operands]
@@ -201,7 +201,7 @@ def _run_batch(
         options += _repairs(instruction, inputs, axes)
         shapes = [getattr(rows[0][name], "shape", ()) for name in node.inputs]
         options += () if node.domain else forms(node, shapes, constant, is_batched, bool(dropped))
-    outcomes = []
+    outcomes: list[tuple[_Placement, list[_Repair] | Step, dict[str, Value], dict[str, Any]]] = []
     problem = _LOST
     for repairs in options:
         if isinstance(repairs, Step) and any(

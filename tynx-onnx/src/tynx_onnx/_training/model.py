@@ -482,8 +482,8 @@ class Model(layers.Layer):
             raise ValueError(
                 f"expected a model pickled in format {_PICKLE_VERSION} at most, got {version}"
             )
-        state = {"_trains_quantised": False, "_encodings": {}, "_newcomers": {}} | state
-        state = {"_recomputes": False, "_exposed": []} | state
+        vars(self).update(_trains_quantised=False, _encodings={}, _newcomers={})
+        vars(self).update(_recomputes=False, _exposed=[])
         proto, label, values = stored
         imported = Imported.restored(ModelProto.FromString(proto), label, state["_device"], values)
         vars(self).update(state, _imported=imported)
