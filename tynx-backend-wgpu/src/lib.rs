@@ -10,6 +10,7 @@ mod fork;
 mod gpu;
 mod kernel;
 mod pool;
+mod rules;
 mod schedule;
 mod stream;
 mod timing;
@@ -53,13 +54,7 @@ fn infer(
     settings: &Bound<'_, PyAny>,
 ) -> PyResult<Vec<(Vec<usize>, &'static str)>> {
     let inputs: Vec<Spec> = parse::collect(inputs, parse::spec)?;
-    let outputs = guard(|| {
-        inputs.iter().try_for_each(|spec| spec.check(isize::MAX as usize))?;
-        let outputs =
-            parse::known_op(primitive, settings)?.infer(&inputs.iter().collect::<Vec<_>>())?;
-        outputs.iter().try_for_each(|spec| spec.check(isize::MAX as usize))?;
-        Ok(outputs)
-    });
+    let outputs = guard(|| rules::results(primitive, &inputs, settings));
     let outputs = outputs.map_err(|error| error.within(primitive, ""))?;
     Ok(outputs.iter().map(|spec| (spec.shape.to_vec(), spec.dtype.name())).collect())
 }
