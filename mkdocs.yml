@@ -14,6 +14,7 @@ nav:
       - benchmarks.md
   - Run:
       - onnx.md
+      - onnx-runtime.md
       - quantizing.md
       - language-models.md
       - operators.md
