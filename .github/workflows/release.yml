@@ -69,11 +69,20 @@ jobs:
         with:
           name: pure
           path: pure
-      - name: Fine-tune a model with the wheels
+      - name: Install the wheels
+        run: python -m pip install pure/tynx_core-*.whl pure/tynx_onnx-*.whl dist/*.whl
+      - name: Install lavapipe, in place of a GPU
+        if: runner.os == 'Linux'
+        run: sudo apt-get update && sudo apt-get install -y libvulkan1 mesa-vulkan-drivers
+      - name: Run the CPU wheel
         run: |
-          python -m pip install pure/tynx_core-*.whl pure/tynx_onnx-*.whl dist/*.whl scikit-learn
           python -m tynx info
-          python examples/finetune_digits.py --output out/digits-tuned.onnx
+          python tests/install/kit_job.py flex
+          python tests/install/wheel_job.py flex
+      - name: Run the GPU wheel
+        env:
+          TYNX_WGPU_ALLOW_SOFTWARE: "1"
+        run: python tests/install/wheel_job.py wgpu
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.target }}

@@ -2,6 +2,8 @@
 
 import json
 import os
+import platform
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -10,27 +12,10 @@ from pathlib import Path
 
 import pytest
 
+from support.pages import blocks_of
+
 ROOT = Path(__file__).parents[2]
-MAIN_JOB = """
-import sys, tynx
-model = tynx.load(sys.argv[1], trainable="auto")
-optimizer = tynx.optim.Adam(model.parameters(), lr=1e-3)
-
-@tynx.compile(fullgraph=True)
-def step(x, y):
-    optimizer.zero_grad()
-    loss = tynx.nn.functional.cross_entropy(model(x), y)
-    loss.backward()
-    optimizer.step()
-    return loss
-
-tynx.manual_seed(0)
-x, y = tynx.rand(10, 1, 8, 8), tynx.arange(10)
-losses = [step(x, y).item() for _ in range(30)]
-model.save("tuned.onnx")
-assert losses[-1] < losses[0] / 2
-assert tynx.allclose(tynx.load("tuned.onnx")(x), model(x), atol=1e-4)
-"""
+MODEL = ROOT / "examples/pretrained/mnist-8x8.onnx"
 AUTHORED_JOB = """
 import tynx
 tynx.manual_seed(0)
@@ -64,7 +49,9 @@ def run(*command, cwd=None, **variables):
 
 class Environment:
     def __init__(self, folder):
-        self.folder, self.python = folder, folder / "env/bin/python"
+        self.folder = folder
+        self.scripts = folder / "env" / ("Scripts" if os.name == "nt" else "bin")
+        self.python = self.scripts / "python"
         run(sys.executable, "-m", "venv", folder / "env")
 
     def install(self, *requirements, cwd=None):
@@ -75,13 +62,9 @@ class Environment:
         return {each["metadata"]["name"].lower().replace("_", "-") for each in added}
 
     def run_main_job(self):
-        run(
-            self.python,
-            "-c",
-            MAIN_JOB,
-            ROOT / "examples/pretrained/mnist-8x8.onnx",
-            cwd=self.folder,
-        )
+        shutil.copy(MODEL, self.folder / "model.onnx")
+        run(self.python, "-c", "\n".join(blocks_of(ROOT / "README.md")), cwd=self.folder)
+        run(self.python, ROOT / "tests/install/wheel_job.py", "flex", cwd=self.folder)
 
 
 @pytest.fixture
@@ -91,7 +74,7 @@ def fresh(tmp_path):
 
 @pytest.fixture(scope="module")
 def dist():
-    run("make", "dist", cwd=ROOT)
+    run("make", "dist", f"ARCHES={platform.machine()}", cwd=ROOT)
     return ROOT / "dist"
 
 
@@ -114,20 +97,26 @@ def test_from_wheels_where_each_extra_brings_only_its_own(fresh, dist):
     fresh.install("numpy", "pluggy", "safetensors", "chardet", "importlib-metadata")
     assert install("") == OURS_ALWAYS
     run(fresh.python, "-c", AUTHORED_JOB, cwd=fresh.folder)
+    shutil.copy(MODEL, fresh.folder / "model.onnx")
+    there, on_the_device, back = blocks_of(ROOT / "docs/minimal-install.md")
+    run(sys.executable, "-c", there, cwd=fresh.folder)
+    run(fresh.python, "-c", f"import tynx\n{on_the_device}", cwd=fresh.folder)
+    run(sys.executable, "-c", f"import tynx\n{back}", cwd=fresh.folder)
+    assert (fresh.folder / "tuned.onnx").read_bytes() != MODEL.read_bytes()
     assert install("[rl]") - {"tynx"} == {"tynx-rl"}
     assert install("[wgpu]") - {"tynx"} == {"tynx-backend-wgpu"}
     assert install("[mpi]") - {"tynx"} == {"mpi4py"}
     assert {name for name in install("[onnx]") if name.startswith("tynx-")} == {"tynx-onnx"}
     fresh.run_main_job()
-    assert "default backend" in run(fresh.folder / "env/bin/tynx", "info")
+    assert "default backend" in run(fresh.scripts / "tynx", "info")
     assert fresh.install(ROOT / "examples/tynx-addon-example") == {"tynx-addon-example"}
     run(fresh.python, ROOT / "tests/install/addon_job.py", cwd=fresh.folder)
-    printed = run(fresh.folder / "env/bin/tynx", "snake", "0.5", "--alpha", "2")
+    printed = run(fresh.scripts / "tynx", "snake", "0.5", "--alpha", "2")
     assert printed == "x 0.5  snake 0.8540  slope 1.9093\n"
 
 
 def test_wheels_are_small_and_carry_licences_and_types(dist):
-    limits = {"tynx_backend_flex": 6e6, "tynx_backend_wgpu": 20e6}
+    limits = {"tynx_backend_flex": 5e6, "tynx_backend_wgpu": 20e6}
     wheels = {path.name.split("-")[0]: path for path in dist.glob("*.whl")}
     assert wheels.keys() == {"tynx", "tynx_core", "tynx_onnx", "tynx_rl", *limits}
     for name, path in wheels.items():
@@ -136,6 +125,7 @@ def test_wheels_are_small_and_carry_licences_and_types(dist):
         assert name == "tynx" or "py.typed" in files, name
         assert path.stat().st_size <= limits.get(name, 1e6), name
         assert name not in limits or "cp311-abi3" in path.name
+        assert name not in limits or sys.platform != "linux" or "manylinux_2_28" in path.name
 
 
 @pytest.mark.parametrize("package", ["flex", "wgpu"])
