@@ -1,33 +1,73 @@
 # Every target does its own set-up. docs/contributing.md describes them.
 
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+SCRIPTS := Scripts
+else
 PYTHON ?= python3
+SCRIPTS := bin
+# For environments that need another Python, or conda-forge's PyTorch.
+MICROMAMBA := $(shell command -v micromamba)
+endif
 export TYNX_CACHE ?= $(HOME)/.cache/tynx
 export CARGO_TARGET_DIR ?= $(TYNX_CACHE)/target
 
 VENV := .venv
-BIN := $(VENV)/bin
+BIN := $(VENV)/$(SCRIPTS)
 PIP := $(BIN)/python -m pip install --quiet
 # PyTorch gets an environment of its own, so that nothing else can come to depend on it.
 PEERS := .venv-peers
+# Libraries that use ONNX Runtime, whose requirements would clash with the others'.
+LIBRARIES := .venv-libraries
+LIBRARIES_WITH_TORCH := PYTHONPATH=$(abspath $(LIBRARIES))/over-torch $(PEERS)/$(SCRIPTS)/python
+NEWEST := .venv-newest
+# The newest Python that ONNX Runtime, which the tests compare with, has wheels for.
+NEWEST_PYTHON ?= 3.14
+IN_VENV := PATH="$(abspath $(BIN)):$$PATH"
 
 PYTHON_PACKAGES := tynx-core tynx-onnx tynx-rl examples/tynx-backend-numpy
 EDITABLE := $(addprefix -e ,$(PYTHON_PACKAGES))
 MANIFESTS := $(addsuffix /pyproject.toml,$(PYTHON_PACKAGES))
 sources = Cargo.toml Cargo.lock $(shell find tynx-burn $(1) -type f -not -name '*.pyc')
 wheel = $(VENV)/wheels/tynx_backend_$(1)-*.whl
+# For the environment that holds a rule's target.
+CONDA = micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge pip
+ITS_PIP = $(@D)/$(SCRIPTS)/python -m pip install --quiet
 # These have targets of their own, because they need more than `make test` may.
-ELSEWHERE := models wgpu burn install
+ELSEWHERE := models wgpu burn install libraries
+# A file's tests share its fixtures, so each file stays with one worker.
+WORKERS ?= 2
+PYTEST := -m pytest -n $(WORKERS) --dist loadfile
+QUICK_BUILD := opt-level=0 codegen-units=64 overflow-checks=true
+BACKENDS ?= flex wgpu
+ARCHES ?= x86_64 aarch64
+TARGETS ?= aarch64-unknown-linux-gnu aarch64-apple-darwin x86_64-apple-darwin x86_64-pc-windows-msvc
 
-.PHONY: demo test test-models test-wgpu test-burn test-install test-oldest test-neon lint bench dist clean
+.PHONY: demo test test-rust test-models test-libraries test-libraries-light test-wgpu test-burn \
+    test-install test-oldest test-newest test-neon test-windows check-targets lint docs bench \
+    bench-libraries dist clean
 
 demo: $(VENV)/demo.done
 	$(BIN)/python examples/finetune_digits.py --output out/digits-tuned.onnx
 
-test: $(VENV)/test.done
-	$(BIN)/python -m pytest $(addprefix --ignore=tests/,$(ELSEWHERE)) $(ARGS)
+test: $(VENV)/test.done $(if $(ARGS),,test-rust)
+	$(BIN)/python $(PYTEST) $(addprefix --ignore=tests/,$(ELSEWHERE)) $(ARGS)
+
+# The wheel's dependencies are reused, and flex itself builds quickly and checks for overflow.
+test-rust: $(VENV)/flex.done
+	PYO3_PYTHON=$(abspath $(BIN))/python PYO3_BUILD_EXTENSION_MODULE=1 \
+	cargo test --release --locked --package tynx-backend-flex \
+	    $(addprefix --config=profile.release.package.tynx-backend-flex.,$(QUICK_BUILD)) $(ARGS)
 
 test-models: $(PEERS)/tynx.done
-	$(PEERS)/bin/python -m pytest tests/models $(ARGS)
+	$(PEERS)/$(SCRIPTS)/python -m pytest tests/models $(ARGS)
+
+test-libraries-light: $(LIBRARIES)/tynx.done
+	$(LIBRARIES)/$(SCRIPTS)/python -m pytest tests/libraries -k "not heavy and not torch" $(ARGS)
+
+test-libraries: $(LIBRARIES)/torch.done
+	$(LIBRARIES)/$(SCRIPTS)/python -m pytest tests/libraries -k "not torch" $(ARGS)
+	$(LIBRARIES_WITH_TORCH) -m pytest tests/libraries/test_programs.py -k torch $(ARGS)
 
 test-wgpu: $(VENV)/test.done $(VENV)/wgpu.done
 	$(BIN)/python -m pytest tests/wgpu $(ARGS)
@@ -44,8 +84,19 @@ test-oldest: $(VENV)/test.done
 	    tests/tensor/test_script_idioms.py tests/training/test_pytorch_files.py \
 	    tests/training/test_saving.py tests/training/test_data_loading.py $(ARGS)
 
-test-neon: $(VENV)/tools.done
-	tests/flex/neon.sh
+test-newest: $(NEWEST)/tynx.done
+	$(NEWEST)/$(SCRIPTS)/python $(PYTEST) $(addprefix --ignore=tests/,$(ELSEWHERE)) $(ARGS)
+
+test-neon: $(VENV)/dist.done
+	$(IN_VENV) tests/flex/neon.sh
+
+test-windows: $(VENV)/tools.done
+	$(IN_VENV) tests/install/windows.sh
+
+check-targets:
+	rustup target add $(TARGETS)
+	PYO3_NO_PYTHON=1 cargo clippy --release --locked $(addprefix --target=,$(TARGETS)) \
+	    $(addprefix --package=tynx-backend-,$(BACKENDS)) -- -D warnings
 
 lint: $(VENV)/lint.done
 	$(BIN)/ruff format --check
@@ -55,20 +106,32 @@ lint: $(VENV)/lint.done
 	cargo fmt --all --check
 	PYO3_PYTHON=$(abspath $(BIN))/python cargo clippy --release --locked --workspace --all-targets -- -D warnings
 
-bench: $(PEERS)/tynx.done
-	$(PEERS)/bin/python -m benchmarks $(ARGS)
+docs: $(VENV)/docs.done
+	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build
 
-dist: $(VENV)/tools.done
+bench: $(PEERS)/tynx.done
+	$(PEERS)/$(SCRIPTS)/python -m benchmarks $(ARGS)
+
+bench-libraries: $(LIBRARIES)/torch.done
+	$(LIBRARIES)/$(SCRIPTS)/python -m benchmarks.libraries faster-whisper-vad piper fastembed 'kokoro*' $(ARGS)
+	$(LIBRARIES_WITH_TORCH) -m benchmarks.libraries silero-vad 'optimum-*' sentence-transformers $(ARGS)
+
+dist: $(VENV)/dist.done
 	rm -rf dist
 	for package in . tynx-core tynx-onnx tynx-rl; do \
 	    TYNX_RELEASE=1 $(BIN)/python -m build --no-isolation --outdir dist $$package || exit; done
-	for package in tynx-backend-flex tynx-backend-wgpu; do \
-	    $(BIN)/maturin sdist -m $$package/Cargo.toml --out dist && \
-	    $(BIN)/maturin build --release --locked -i $(BIN)/python -m $$package/Cargo.toml --out dist \
-	    || exit; done
+	for backend in $(BACKENDS); do \
+	    $(BIN)/maturin sdist -m tynx-backend-$$backend/Cargo.toml --out dist || exit; done
+ifeq ($(shell uname),Linux)
+	for backend in $(BACKENDS); do for arch in $(ARCHES); do \
+	    $(IN_VENV) tools/manylinux-wheel tynx-backend-$$backend $$arch dist || exit; done; done
+else
+	for backend in $(BACKENDS); do $(BIN)/maturin build --release --locked -i $(BIN)/python \
+	    -m tynx-backend-$$backend/Cargo.toml --out dist || exit; done
+endif
 
 clean:
-	rm -rf $(VENV) $(PEERS) dist out
+	rm -rf $(VENV) $(PEERS) $(LIBRARIES) $(NEWEST) dist out
 
 $(VENV)/tools.done: requirements/build.txt
 	$(PYTHON) -m venv $(VENV)
@@ -100,16 +163,46 @@ $(VENV)/lint.done: $(VENV)/test.done requirements/lint.txt
 	$(PIP) -r requirements/lint.txt
 	touch $@
 
-# conda-forge's PyTorch is CPU-only and small. PyPI's Linux build is several gigabytes.
-$(PEERS)/torch.done:
-	rm -rf $(PEERS)
-	if command -v micromamba >/dev/null; then \
-	    micromamba create --yes --quiet --prefix $(abspath $(PEERS)) --channel conda-forge \
-	        python=3.11 pip pytorch-cpu=2.13; \
-	else $(PYTHON) -m venv $(PEERS) && $(PEERS)/bin/python -m pip install --quiet torch==2.13.*; fi
+$(VENV)/dist.done: $(VENV)/tools.done
+$(VENV)/docs.done: $(VENV)/python.done
+$(VENV)/dist.done $(VENV)/docs.done: $(VENV)/%.done: requirements/%.txt
+	$(PIP) -r $<
 	touch $@
 
-$(PEERS)/tynx.done: $(PEERS)/torch.done $(VENV)/flex.done $(MANIFESTS) $(wildcard requirements/*.txt)
-	$(PEERS)/bin/python -m pip install --quiet -r requirements/test.txt -r requirements/models.txt $(EDITABLE)
-	$(PEERS)/bin/python -m pip install --quiet --no-deps --force-reinstall $(call wheel,flex)
+# The environments beside $(VENV). Each gets a Python, then its requirements and tynx.
+
+$(LIBRARIES)/python.done:
+	$(PYTHON) -m venv $(@D)
+	touch $@
+
+$(NEWEST)/python.done:
+	rm -rf $(@D)
+ifdef MICROMAMBA
+	$(CONDA) python=$(NEWEST_PYTHON)
+else
+	python$(NEWEST_PYTHON) -m venv $(@D)
+endif
+	touch $@
+
+# conda-forge's PyTorch is CPU-only and small. PyPI's Linux build is several gigabytes.
+$(PEERS)/torch.done:
+	rm -rf $(@D)
+ifdef MICROMAMBA
+	$(CONDA) python=3.11 pytorch-cpu=2.13
+else
+	$(PYTHON) -m venv $(@D)
+	$(ITS_PIP) "torch==2.13.*"
+endif
+	touch $@
+
+$(LIBRARIES)/tynx.done: $(LIBRARIES)/python.done requirements/libraries.txt
+$(NEWEST)/tynx.done: $(NEWEST)/python.done requirements/test.txt
+$(PEERS)/tynx.done: $(PEERS)/torch.done requirements/test.txt requirements/models.txt
+$(LIBRARIES)/tynx.done $(NEWEST)/tynx.done $(PEERS)/tynx.done: $(VENV)/flex.done $(MANIFESTS)
+	$(ITS_PIP) $(addprefix -r ,$(filter %.txt,$^)) $(EDITABLE)
+	$(ITS_PIP) --no-deps --force-reinstall $(call wheel,flex)
+	touch $@
+
+$(LIBRARIES)/torch.done: requirements/libraries-torch.txt $(LIBRARIES)/tynx.done $(PEERS)/tynx.done
+	$(PEERS)/$(SCRIPTS)/python -m pip install --quiet --no-deps --upgrade --target $(@D)/over-torch -r $<
 	touch $@
