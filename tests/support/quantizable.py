@@ -149,7 +149,8 @@ def assorted():
     """Weights that no integer kernel takes, around one that it does."""
     nodes = [
         node("ConvTranspose", "x up", "a", group=2),
-        node("LSTM", "a W R", "b", hidden_size=32),
+        node("MatMul", "a stacked", "mixed"),
+        node("LSTM", "mixed W R", "b", hidden_size=32),
         node("Reshape", "b flat", "c"),
         node("Gemm", "c scaled", "d", alpha=0.5),
         node("Gemm", "d last d", "e"),
@@ -157,6 +158,7 @@ def assorted():
     ]
     weights = {
         "up": weight(8, 16, 3),
+        "stacked": weight(4, 16, 16) * 4,
         "W": weight(1, 128, 16) * 8,
         "R": weight(1, 128, 32) * 8,
         "flat": ints(-1, 32),

@@ -127,10 +127,13 @@ def measure_harm(plan: Plan, calibration: Calibration) -> dict[Cause, float]:
 
 def _measurable(results: Iterable[Any]) -> list[Tensor]:
     tracked = [y for y in results if isinstance(y, Tensor) and y.requires_grad]
-    return [y for y in tracked if 0 < np.linalg.norm(y.detach().float().numpy()) < np.inf]
+    return [y for y in tracked if 0 < _norm(y) < np.inf]
+
+
+def _norm(y: Tensor) -> float:
+    return float(np.linalg.norm(y.detach().float().numpy().astype(np.float64)))
 
 
 def _direction(y: Tensor, random: np.random.Generator) -> Tensor:
     signs = np.asarray(random.integers(0, 2, y.shape) * 2 - 1, np.float32)
-    size = float(np.linalg.norm(y.detach().float().numpy()))
-    return tynx.from_numpy(signs, device=y.device).div(size).to(y.dtype)
+    return tynx.from_numpy(signs, device=y.device).div(_norm(y)).to(y.dtype)

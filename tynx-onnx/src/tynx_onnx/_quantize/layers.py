@@ -130,7 +130,7 @@ def _slots(node: NodeProto) -> list[tuple[int, Kind, int | None, int]]:
     if is_op(node, "Conv"):
         return [(1, "conv", None, 0)]
     if is_op(node, "MatMul"):
-        return [(1, "product", 2, 1), (0, "other", 2, 0)]
+        return [(1, "product", 2, 1), (0, "other", 2, 0), (1, "other", 3, 2)]
     if is_op(node, "Gemm"):
         kind: Kind = "product" if is_plain_gemm(node) else "other"
         return [(1, kind, 2, 1 - attribute(node, "transB", 0))]

@@ -71,7 +71,8 @@ def round_weight(
         scales = np.maximum(scales, floor[:, None], dtype=np.float32)
     if form.block:  # These are stored in the weight's own type.
         scales = scales.astype(weight.array.dtype).astype(np.float32)
-    scales[scales == 0] = 1
+    # Zeros fit any scale. A large one would magnify a kernel's rounding, and stop their training.
+    scales[scales == 0] = np.abs(scales).min(initial=1, where=scales != 0)
     steps = scales.repeat(block, 1)[:, : weight.terms]
     if moments is None:
         codes = np.rint(matrix / steps).clip(form.low, form.high).astype(np.int8)
