@@ -150,3 +150,19 @@ def test_saving_after_half_says_that_the_file_keeps_its_type(tmp_path):
         UserWarning, match="holds weights as float16, but save keeps the file's float32"
     ):
         tynx.load(mlp(), trainable="auto").half().save(tmp_path / "half.onnx")
+
+
+def twins():
+    """The release gave each call of this layer a bias of its own."""
+    nodes = [node("Gemm", "x fc.weight fc.bias", "a"), node("Gemm", "a fc.weight fc.bias", "y")]
+    weights = {"fc.weight": normal(4, 4), "fc.bias": ZEROS}
+    return model(nodes, {"x": [2, 4]}, "y", weights, producer_name="pytorch")
+
+
+def test_a_layer_that_is_called_twice_is_one_unless_a_released_state_parted_it():
+    loaded = tynx.load(twins(), trainable="auto")
+    assert sorted(loaded.state_dict()) == ["fc.bias", "fc.weight"]
+    tynx.load_checkpoint(
+        RELEASED / "twins.safetensors", loaded, tynx.optim.Adam(loaded.parameters())
+    )
+    assert_same(loaded(normal(2, 4)), np.load(RELEASED / "twins.npy"))

@@ -129,6 +129,8 @@ def as_known(value: Value) -> Known:
         return value
     if not isinstance(value, Tensor | Narrow):
         raise TypeError(f"expected a tensor, got {describe(value)}")
+    if type(value) is Tensor and not value.requires_grad and value.dtype != "bfloat16":
+        return Known(value.numpy(), str(value.dtype))
     array = (value.values if isinstance(value, Narrow) else value).detach().numpy()
     dtype = str(value.dtype)
     with np.errstate(over="ignore"):  # A 16-bit float that was carried wide becomes infinite here.

@@ -59,7 +59,11 @@ def _retie_embeddings(file: ModelFile, readers: _Readers) -> None:
 
 
 def _untie_uniform_vectors(file: ModelFile, readers: _Readers) -> None:
-    """Untrained biases are all zero and norms' scales all one, and each is stored only once."""
+    """Untrained biases are all zero and norms' scales all one, and each is stored only once.
+
+    Saved states know the copies by the names that this gives, so it stays as it is, and
+    `_training/merged.py` corrects it in both directions.
+    """
     graph = file.proto.graph
     shared = [
         tensor
@@ -75,8 +79,6 @@ def _untie_uniform_vectors(file: ModelFile, readers: _Readers) -> None:
         values = file.read(tensor, tensor.name)
         if not values.size or not (values == values[0]).all():
             continue
-        if _is_one_layer(file, readers[tensor.name]):
-            continue
         aliases = [node for node, _ in readers[tensor.name] if _is_alias(node)]
         others = [use for use in readers[tensor.name] if not _is_alias(use[0])]
         names = [node.output[0] for node in aliases]
@@ -89,19 +91,6 @@ def _untie_uniform_vectors(file: ModelFile, readers: _Readers) -> None:
             editor.declare(name, values.shape, values.dtype.name)
             set_payload(graph.initializer[-1], values)
     retain(graph.node, lambda node: replaced.isdisjoint(node.output))
-
-
-def _is_one_layer(file: ModelFile, uses: list[tuple[NodeProto, int]]) -> bool:
-    """Whether these are calls of one layer: they share every weight, and no other node does."""
-    stored = {tensor.name: tensor for tensor in file.proto.graph.initializer}
-    calls = {(node.op_type, at, *node.input[1:]) for node, at in uses}
-    operands = uses[0][0].input[1:]
-    if len(calls) > 1 or len(operands) < 2 or not all(name in stored for name in operands):
-        return False
-    arrays = [file.read(stored[name], name) for name in operands]
-    # Two untrained norms share every weight too, but then no two of the weights are equal.
-    fills = [array.flat[0] for array in arrays if array.size and (array == array.flat[0]).all()]
-    return len(fills) < len(arrays) or len(set(fills)) < len(set(operands))
 
 
 def _is_alias(node: NodeProto) -> bool:

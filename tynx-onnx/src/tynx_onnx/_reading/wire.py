@@ -23,6 +23,7 @@ SPAN_KEY = "tynx.span"
 _LARGE = 4096
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _FLOAT_DATA, _RAW_DATA = 4, 9
+_LISTS = (7, 8, 9)  # An attribute with floats, ints or strings has no tensor, and may be long.
 
 # For each message, the fields that can lead to a tensor, by their numbers in onnx.proto.
 _CHILDREN = {
@@ -51,7 +52,8 @@ def _strip(data: Bytes, start: int, end: int, message: str, depth: int) -> bytes
     children = _CHILDREN[message]
     pieces = []
     copied = start
-    for number, field_start, body, field_end in _delimited_fields(data, start, end):
+    until = _LISTS if message == "attribute" else ()
+    for number, field_start, body, field_end in _delimited_fields(data, start, end, until):
         if field_end - body >= _LARGE and number in children:
             child = _strip(data, body, field_end, children[number], depth + 1)
             header = _encode_varint(number << 3 | _DELIMITED) + _encode_varint(len(child))
@@ -76,11 +78,15 @@ def _strip_tensor(data: Bytes, start: int, end: int) -> bytes:
     return b"".join([data[start:field_start], data[field_end:end], note.SerializeToString()])
 
 
-def _delimited_fields(data: Bytes, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+def _delimited_fields(
+    data: Bytes, position: int, end: int, until: tuple[int, ...] = ()
+) -> Iterator[tuple[int, int, int, int]]:
     """Yield the number, start, start of the body and end of each length-delimited field."""
     while position < end:
         start = position
         tag, position = _decode_varint(data, position, end)
+        if tag >> 3 in until:
+            return
         wire_type = tag & 7
         if tag < 8 or wire_type not in (_VARINT, _FIXED64, _DELIMITED, _FIXED32):
             raise InvalidModelError(f"byte {start} does not start a protobuf field")

@@ -13,6 +13,7 @@ from collections.abc import Hashable
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
 from onnx import NodeProto
 
 from tynx_onnx._ir.dtypes import FLOATS
@@ -25,8 +26,6 @@ from tynx_onnx._training import names, tables, uses
 from tynx_onnx._training.choice import judged
 from tynx_onnx._training.flow import Flow
 from tynx_onnx._training.roles import UNTIED, is_generated
-
-_CALL_NUMBER = re.compile(r"_\d+(?=\.|$)")
 
 
 class _Use(NamedTuple):
@@ -50,7 +49,7 @@ def parted(imported: Imported) -> tuple[Imported, dict[str, str]]:
             for group in others:
                 name = group[0].name
                 if name == key or name in sources:
-                    stem = "val_copy" if is_generated(key) else UNTIED
+                    stem = "val_copy" if is_generated(key) else f"{UNTIED}_later"
                     name = editor.fresh(f"{stem}_{len(editor.graph.initializer)}")
                 editor.declare(name, draft.stored[key].shape, draft.stored[key].dtype)
                 sources[name] = key
@@ -64,6 +63,71 @@ def parted(imported: Imported) -> tuple[Imported, dict[str, str]]:
                 set_payload(tensor, as_array(draft.values[sources[tensor.name]]))
 
     return imported.edited(change), sources
+
+
+class Site(NamedTuple):
+    """Where a second call of a layer reads the tensor that it shares with the first."""
+
+    result: str
+    position: int
+
+
+def rejoined(imported: Imported) -> tuple[Imported, dict[str, Site]]:
+    """Undoes reading's copies for one layer's calls, and gives their places by their names."""
+    copies = {key for key in imported.stored if key.startswith(UNTIED)}
+    readers = [node for node in imported.graph.nodes if not copies.isdisjoint(node.inputs)]
+    flow, joins = Flow(imported.graph) if copies else None, dict[str, tuple[Site, str]]()
+    for node in readers:
+        assert flow is not None
+        earlier = imported.graph.nodes[: imported.graph.nodes.index(node)]
+        first = next((each for each in earlier if _is_recalled(imported, flow, each, node)), None)
+        for position, key in enumerate(node.inputs):
+            if first is not None and key in copies:
+                joins[key] = Site(node.outputs[0], position), first.inputs[position]
+    if flow is None or not joins:
+        return imported, {}
+    readable = names.readable_names(flow, judged(imported, flow, {}))
+
+    def change(draft: Imported) -> None:
+        editor = Editor(draft.proto)
+        for site, source in joins.values():
+            while source in joins:
+                source = joins[source][1]
+            editor.producers[site.result].input[site.position] = source
+        retain(editor.graph.initializer, lambda tensor: tensor.name not in joins)
+        retain(editor.graph.input, lambda value: value.name not in joins)
+
+    return imported.edited(change), {readable[key]: site for key, (site, _) in joins.items()}
+
+
+def _is_recalled(imported: Imported, flow: Flow, first: OnnxNode, later: OnnxNode) -> bool:
+    """Whether `later` is another call of the layer that `first` is."""
+    stored = imported.stored
+    if (first.op_type, len(first.inputs)) != (later.op_type, len(later.inputs)):
+        return False
+    pairs = [pair for pair in zip(first.inputs, later.inputs, strict=True) if pair[1] in stored]
+    for ours, theirs in pairs:
+        if ours != theirs and not (theirs.startswith(UNTIED) and ours in stored):
+            return False
+    arrays = [[as_array(imported.values[name]) for name in pair] for pair in pairs]
+    if not all(np.array_equal(*pair) for pair in arrays):
+        return False
+    # PyTorch records the second call of "/block/norm" as "/block/norm_1" or "/block_1/norm".
+    numbered = "".join(rf"/{re.escape(part)}(_\d+)?" for part in first.name.split("/")[1:])
+    if first.name.startswith("/") and re.fullmatch(numbered, later.name):
+        return True
+    if (scope := names.scope_of(first)) is not None:
+        return scope == names.scope_of(later)
+    # Unrelated layers share no learnt weight, nor two equal ones that the file keeps apart.
+    fills = [array.flat[0] for array, _ in arrays if array.size and tables.is_uniform(array)]
+    own = {name for name, _ in pairs if not name.startswith(UNTIED)}
+    products = [_product_weights(flow, node) & stored.keys() for node in (first, later)]
+    return len(fills) < len(arrays) or len(set(fills)) < len(own) or bool(products[0] & products[1])
+
+
+def _product_weights(flow: Flow, node: OnnxNode) -> set[str]:
+    edges = [edge for name in node.inputs for edge in flow.entering[name]]
+    return {e.source for e in edges if (node.op_type, e.node.op_type) == ("Add", "MatMul")}
 
 
 class _Finder:
@@ -133,8 +197,11 @@ class _Finder:
     def _module(self, use: _Use, found: list[_Use]) -> str | None:
         """The second call of a module `norm` is recorded as `norm_1`."""
         scope = names.scope_of(use.node)
-        first = scope and _CALL_NUMBER.sub("", scope)
-        return first if any(names.scope_of(each.node) == first for each in found) else scope
+        for first in sorted(filter(None, (names.scope_of(each.node) for each in found)), key=len):
+            numbered = r"\.".join(rf"{re.escape(part)}(_\d+)?" for part in first.split("."))
+            if scope and re.fullmatch(numbered, scope):
+                return first
+        return scope
 
     def _owner(self, use: _Use, found: list[_Use]) -> Hashable:
         """What is the same for the uses of a uniform tensor by one layer."""

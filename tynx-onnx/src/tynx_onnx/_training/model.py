@@ -22,7 +22,8 @@ from tynx.extend import as_device, copy_of, destination, state_lock, watch_write
 from tynx.extend.graph import is_tracing, outside_trace
 from tynx.nn import Module, Parameter
 from tynx_onnx._editing.sequence import lift_sequence
-from tynx_onnx._ir.dtypes import FLOATS
+from tynx_onnx._ir.dtypes import FLOATS, numpy_dtype
+from tynx_onnx._ir.editor import Editor
 from tynx_onnx._ir.graph import OnnxGraph
 from tynx_onnx._ir.interface import ValueInfo, unknown_name
 from tynx_onnx._ir.values import Known, Narrow, Value, as_array, as_tensor
@@ -39,7 +40,7 @@ from tynx_onnx._training.encodings import Encoding, find_encodings
 from tynx_onnx._training.flow import Flow
 from tynx_onnx._training.former import newcomers
 from tynx_onnx._training.heads import NewHead
-from tynx_onnx._training.merged import parted
+from tynx_onnx._training.merged import Site, parted, rejoined
 from tynx_onnx._training.names import select, unquantised
 from tynx_onnx._training.recompute import BlockPlanner, Recomputing
 from tynx_onnx._training.report import TrainabilityReport, build_report
@@ -103,6 +104,7 @@ class Model(layers.Layer):
         if expose:
             imported = imported.edited(lambda draft: add_outputs(draft.proto, expose))
         self._exposed = list(imported.interface.output_names[own:])
+        imported, self._rejoined = rejoined(imported)
         imported, copies = parted(imported)
         self._trains_quantised = quantized == "train"
         self._encodings: dict[str, Encoding] = {}
@@ -407,7 +409,7 @@ class Model(layers.Layer):
     def _changed_roles(self) -> dict[str, str | None]:
         """The names that an older state may have or lack, and whose value each then had."""
         names, stored = self._names, self._imported.stored
-        return {
+        return dict.fromkeys(self._rejoined) | {
             names[key]: names.get(self._newcomers.get(key) or "")
             for key, role in self._roles.items()
             if key in self._newcomers
@@ -418,6 +420,8 @@ class Model(layers.Layer):
     def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
         """Complete a state that was saved when some tensors had other roles."""
         self._bound()
+        for name in [name for name in self._rejoined if prefix + name in state]:
+            self._part_again(name, self._rejoined.pop(name))
         imported, roles = self._imported, dict(self._roles)
         for key, role in self._roles.items():
             name, entry = prefix + self._names[key], imported.stored[key]
@@ -438,6 +442,18 @@ class Model(layers.Layer):
                     state.setdefault(
                         prefix + self._names[key], state.get(name, imported.values[key])
                     )
+
+    def _part_again(self, name: str, site: Site) -> None:
+        """The state had trained one call of a layer apart from another."""
+
+        def change(draft: Imported) -> None:
+            editor = Editor(draft.proto)
+            node = editor.producers[site.result]
+            shared = node.input[site.position]
+            values = as_array(draft.values[shared]).astype(numpy_dtype(draft.stored[shared].dtype))
+            node.input[site.position] = editor.constant(name, values)
+
+        self._edit(change)
 
     def save(self, path: str | os.PathLike[str], *, external_data: bool | None = None) -> None:
         """Write the model's graph with its present weights, leaving any old file whole on failure.
@@ -483,7 +499,7 @@ class Model(layers.Layer):
                 f"expected a model pickled in format {_PICKLE_VERSION} at most, got {version}"
             )
         vars(self).update(_trains_quantised=False, _encodings={}, _newcomers={})
-        vars(self).update(_recomputes=False, _exposed=[])
+        vars(self).update(_recomputes=False, _exposed=[], _rejoined={})
         proto, label, values = stored
         imported = Imported.restored(ModelProto.FromString(proto), label, state["_device"], values)
         vars(self).update(state, _imported=imported)
