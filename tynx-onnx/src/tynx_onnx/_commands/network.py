@@ -7,7 +7,7 @@ import contextlib
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Self, TypeAlias
 
@@ -47,24 +47,20 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.note, self.path = note, arguments.model
+        load = partial(Model, self.path, backend=arguments.backend, quantized=quantized)
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-            self.model = _loaded(
-                partial(Model, self.path, backend=arguments.backend, quantized=quantized), note
-            )
-        self.obstacles = sorted(
-            {
-                str(each.message).partition("; see")[0].partition(" (quantized=")[0]
-                for each in caught
-            }
-        )
+            self.model, load = _loaded(load, note)
+            self._output = arguments.logits or _usual_output(self.model.get_outputs())
+            if self._output not in self.model.outputs:
+                raise ValueError(unknown_name("output", self._output, self.model.outputs))
+            self._output = self._scores()
+            if self._output not in self.model.outputs:
+                self.model = load(expose=self._output)
+        causes = (re.split(r"; see| \(quantized=", str(each.message))[0] for each in caught)
+        self.obstacles = sorted(set(causes))
         """Why some weights cannot be trained."""
         self.batch = fixed_batch(self.model.get_inputs()[0])
         """The only batch size that the model takes, if it has one."""
-        self._output = arguments.logits or _usual_output(self.model.get_outputs())
-        if self._output not in self.model.outputs:
-            raise ValueError(unknown_name("output", self._output, self.model.outputs))
-        self._is_inner = self._expose_scores()
-        """Whether the output is a tensor that the file keeps to itself."""
         self.ending = self._ending()
         """The last operator that changes the output's values."""
         self.shape: tuple[int, ...] = ()
@@ -111,17 +107,12 @@ class Network(nn.Module):
     def _ending(self) -> str:
         return self._last_node(self._output).op_type
 
-    def _expose_scores(self) -> bool:
+    def _scores(self) -> str:
         """A model that gives only its decision is judged by the scores that it decides from."""
         nodes = map(self._last_node, [self._output, *self.model.outputs])
         decision = next((node for node in nodes if node.op_type in ("ArgMax", "ZipMap")), None)
-        if self.output.dtype in FLOATS or decision is None:
-            return False
-        self._output = decision.input[0]
-        if self._output in self.model.outputs:
-            return False
-        self.model._edit(lambda draft: endings.expose(draft.proto, self._output))
-        return True
+        has_scores = self.output.dtype in FLOATS
+        return self._output if has_scores or decision is None else decision.input[0]
 
     @property
     def own_classes(self) -> list[str]:
@@ -307,8 +298,6 @@ class Network(nn.Module):
 
     def save(self, path: str, facts: Mapping[str, str | None]) -> None:
         """A fact that is empty stays as the file had it, and one that is None is removed."""
-        if self._is_inner:
-            self.model._edit(lambda draft: endings.conceal(draft.proto, self._output))
         entries = self.model._imported.proto.metadata_props
         retain(entries, lambda entry: facts.get(entry.key, "") == "")
         for key, value in facts.items():
@@ -333,18 +322,19 @@ def _usual_output(outputs: Sequence[ValueInfo]) -> str:
     return whole[0].name if whole and len(floats[0].shape) == 3 else floats[0].name
 
 
-def _loaded(load: Callable[..., Model], note: Note) -> Model:
+def _loaded(load: partial[Model], note: Note) -> tuple[Model, partial[Model]]:
+    """The model, for batches of any size if it can be, and the function that loads it so."""
     model = load()
     if not model.inputs:
         raise ValueError("expected a model that takes data, but this one has no input")
     if fixed_batch(model.get_inputs()[0]) != 1:
-        return model
+        return model, load
     try:
-        model = load(batch="dynamic")
+        model, load = load(batch="dynamic"), partial(load, batch="dynamic")
         note("the file fixes the batch at 1; that is lifted, and a tuned model takes any")
     except (ValueError, RuntimeError) as error:
         note(f"taking one sample at a time: {error}")
-    return model
+    return model, load
 
 
 def _dequantised(draft: Imported) -> None:

@@ -1,4 +1,4 @@
-"""Adds to the ends of a graph: an inner output, pooling and a head, or a regressor's units.
+"""Adds to the ends of a graph: pooling and a head, or a regressor's units.
 
 Only operators that have kept their form since opset 7 are used, so any model can take them.
 """
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from tynx_onnx._ir.editor import Editor, retain
+from tynx_onnx._ir.editor import Editor
 
 _UNITS = "tynx_units"
 
@@ -21,14 +21,6 @@ def _append(editor: Editor, op_type: str, inputs: list[str], name: str, **attrib
     name = editor.fresh(name)
     editor.graph.node.append(helper.make_node(op_type, inputs, [name], name, **attributes))
     return name
-
-
-def expose(model: ModelProto, name: str) -> None:
-    model.graph.output.add(name=name)
-
-
-def conceal(model: ModelProto, name: str) -> None:
-    retain(model.graph.output, lambda value: value.name != name)
 
 
 def append_head(
