@@ -51,11 +51,10 @@ def evaluate(path: Path, episodes: int) -> float:
     return total / episodes
 
 
-def train(policy: nn.Module, seed: int) -> None:
-    critic = nn.Sequential(
-        nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1), nn.Flatten(0)
-    )
-    parameters = [*policy.parameters(), *critic.parameters()]
+def train(
+    policy: nn.Module, critic: nn.Module, seed: int, gamma: float = 0.98, reward_unit: float = 10
+) -> None:
+    parameters = list(nn.ModuleList([policy, critic]).parameters())
     optimizer = tynx.optim.Adam(parameters, lr=1e-3, eps=1e-5)
 
     @tynx.compile(fullgraph=True)
@@ -79,14 +78,14 @@ def train(policy: nn.Module, seed: int) -> None:
     manual = {"autoreset_mode": gym.vector.AutoresetMode.DISABLED}
     environments = gym.make_vec("CartPole-v1", ENVIRONMENTS, "sync", vector_kwargs=manual)
     observations, _ = environments.reset(seed=seed)
-    buffer = RolloutBuffer(gamma=0.98, lam=0.8)
+    buffer = RolloutBuffer(gamma=gamma, lam=0.8)
     running, returns = np.zeros(ENVIRONMENTS), []
     for number in range(1, ROUNDS + 1):
         for _ in range(STEPS):
             actions, log_probs, values = act(tynx.from_numpy(observations))
             following, rewards, terminated, truncated, _ = environments.step(actions.numpy())
             final = act(tynx.from_numpy(following))[2] if truncated.any() else None
-            outcome = rewards / 10, terminated, truncated
+            outcome = rewards / reward_unit, terminated, truncated
             buffer.add(
                 observations, actions, *outcome, value=values, log_prob=log_probs, final_value=final
             )
@@ -115,7 +114,10 @@ def main() -> None:
 
     tynx.manual_seed(args.seed)
     policy = tynx.load(args.policy or untrained_policy(), trainable="auto")
-    train(policy, args.seed)
+    critic = nn.Sequential(
+        nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1), nn.Flatten(0)
+    )
+    train(policy, critic, args.seed)
     with tempfile.TemporaryDirectory() as folder:
         path = args.output or Path(folder, "policy.onnx")
         policy.save(path)

@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
+import re
+from functools import cache
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
 
 from tynx_onnx._ir.errors import InvalidModelError
+from tynx_onnx._ir.package import TensorProto, helper
 
 FLOATS = frozenset({"float16", "bfloat16", "float32", "float64"})
 INTEGERS = frozenset(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 TENSOR_DTYPES = FLOATS | INTEGERS | {"bool"}
 
-_NUMPY: dict[int, np.dtype[Any]] = {
-    code: helper.tensor_dtype_to_np_dtype(code) for code in helper.get_all_tensor_dtypes()
-}
-_NAMES = {
-    code: "string" if code == TensorProto.STRING else dtype.name for code, dtype in _NUMPY.items()
-}
+_SPELLINGS = {"FLOAT": "float32", "DOUBLE": "float64", "FLOAT8E8M0": "float8_e8m0fnu"}
+
+
+def _spelled(name: str) -> str:
+    lower = re.sub(r"^(float\d)e", r"\1_e", name.lower())
+    return _SPELLINGS.get(name) or lower + "fn" * lower.startswith(("float4_", "float6_"))
+
+
+_NAMES = {code: _spelled(name) for name, code in TensorProto.DataType.items() if code}
 _CODES = {name: code for code, name in _NAMES.items()}
-_NAMES_BY_NUMPY = {dtype: _NAMES[code] for code, dtype in _NUMPY.items()}
+_NUMPY = {
+    name: np.dtype(object if name == "string" else name)
+    for name in (TENSOR_DTYPES - {"bfloat16"}) | {"string", "complex64", "complex128"}
+}
+"""Those that NumPy has itself."""
+_NAMES_BY_NUMPY = {dtype: name for name, dtype in _NUMPY.items()}
 
 NARROW_STORAGE = {
     name: {"i": "int8", "u": "uint8", "f": "float32"}[name[0]]
@@ -36,6 +46,7 @@ def dtype_name(code: int) -> str:
     """The name of a `TensorProto.DataType`: "float32", "int4", "float8_e4m3fn", "string"."""
     if code not in _NAMES:
         raise InvalidModelError(f"expected an ONNX element type, got the code {code}")
+    numpy_dtype(_NAMES[code])  # From now on NumPy knows the name too.
     return _NAMES[code]
 
 
@@ -43,8 +54,9 @@ def dtype_code(name: str) -> int:
     return _CODES[name]
 
 
+@cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    return _NUMPY[_CODES[name]]
+    return _NUMPY[name] if name in _NUMPY else helper.tensor_dtype_to_np_dtype(_CODES[name])
 
 
 def array_dtype_name(dtype: np.dtype[Any]) -> str:

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from google.protobuf.message import Message
 from numpy.typing import NDArray
-from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from tynx_onnx._ir.dtypes import dtype_code
+from tynx_onnx._ir.package import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 from tynx_onnx._ir.protos import all_nodes, subgraphs
 
 _Message = TypeVar("_Message", bound=Message)

@@ -6,9 +6,8 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from onnx import AttributeProto, NodeProto, SparseTensorProto, TensorProto
-
 from tynx_onnx._ir.errors import InvalidModelError
+from tynx_onnx._ir.package import AttributeProto, NodeProto, SparseTensorProto, TensorProto
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)

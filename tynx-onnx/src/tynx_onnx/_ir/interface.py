@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, TensorProto, TypeProto
 
 from tynx import Tensor
 from tynx.extend import DTypeError, ShapeError, copy_of
 from tynx_onnx._ir import dtypes
 from tynx_onnx._ir.errors import InvalidModelError
+from tynx_onnx._ir.package import ModelProto, TensorProto, TypeProto
 from tynx_onnx._ir.values import Known, Narrow, Value, as_array, as_stored, upload
 
 

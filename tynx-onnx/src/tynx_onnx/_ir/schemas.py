@@ -5,9 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 
-from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto, defs
+from tynx_onnx._ir.package import AttributeProto, FunctionProto, NodeProto, TypeProto, defs
 
-NEWEST_OPSET: int = defs.onnx_opset_version()
+NEWEST_OPSET: int
+_SURELY_KNOWN_OPSET = 24
+
+
+def __getattr__(name: str) -> int:
+    if name != "NEWEST_OPSET":
+        raise AttributeError(name)
+    return defs.onnx_opset_version()
+
+
+def is_too_new(opset: int) -> bool:
+    return opset > _SURELY_KNOWN_OPSET and opset > defs.onnx_opset_version()
 
 
 @lru_cache(maxsize=4096)

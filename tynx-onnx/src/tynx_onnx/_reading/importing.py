@@ -11,7 +11,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from onnx import (
+from tynx_onnx._ir import dtypes, schemas
+from tynx_onnx._ir.errors import InvalidModelError, located
+from tynx_onnx._ir.graph import OnnxGraph, OnnxNode, Stored, in_dependency_order
+from tynx_onnx._ir.limits import MAX_NESTING, MAX_NODES
+from tynx_onnx._ir.package import (
     AttributeProto,
     FunctionProto,
     GraphProto,
@@ -21,11 +25,6 @@ from onnx import (
     TensorProto,
     helper,
 )
-
-from tynx_onnx._ir import dtypes, schemas
-from tynx_onnx._ir.errors import InvalidModelError, located
-from tynx_onnx._ir.graph import OnnxGraph, OnnxNode, Stored, in_dependency_order
-from tynx_onnx._ir.limits import MAX_NESTING, MAX_NODES
 from tynx_onnx._reading.read import ModelFile, checked_shape
 
 _LISTED_CONSTANTS: dict[int, int] = {

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from onnx import ModelProto, ValueInfoProto, checker, helper, shape_inference
-
 from tynx_onnx._ir.editor import Editor, retain
 from tynx_onnx._ir.interface import unknown_name
+from tynx_onnx._ir.package import ModelProto, ValueInfoProto, checker, helper, shape_inference
 from tynx_onnx._ir.protos import copy_of
 
 

@@ -13,12 +13,12 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from google.protobuf.message import DecodeError, EncodeError
 from numpy.typing import NDArray
-from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
 from tynx.extend import files
 from tynx_onnx._ir import dtypes
 from tynx_onnx._ir.errors import InvalidModelError, located
 from tynx_onnx._ir.limits import MAX_NESTING, MAX_RANK, MAX_SPARSE_BYTES
+from tynx_onnx._ir.package import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 from tynx_onnx._ir.protos import is_detached, set_payload
 from tynx_onnx._reading import external, wire
 
@@ -163,6 +163,10 @@ class ModelFile:
             raise InvalidModelError("strings must be in string_data, not raw bytes")
         if dtype == "bool":
             return np.asarray(payload != 0).reshape(shape)
+        if dtype in ("int4", "uint4"):
+            return (
+                _nibbles(payload, math.prod(shape)).view(dtypes.numpy_dtype(dtype)).reshape(shape)
+            )
         if dtypes.bits(dtype) < 8:
             packed = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=payload.tobytes())
             return numpy_helper.to_array(packed)
@@ -205,6 +209,14 @@ def _read_span(stream: io.BufferedIOBase, offset: int, size: int, where: str) ->
     )
 
 
+def _nibbles(payload: NDArray[np.uint8], count: int) -> NDArray[np.uint8]:
+    """Without the three further copies that a detour through protobuf makes."""
+    pairs = np.empty((len(payload), 2), np.uint8)
+    np.bitwise_and(payload, 15, out=pairs[:, 0])
+    np.right_shift(payload, 4, out=pairs[:, 1])
+    return pairs.reshape(-1)[:count]
+
+
 def _read_listed(tensor: TensorProto, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
     """Decode a tensor whose elements are in one of the typed fields."""
     fields = ("float", "int32", "string", "int64", "double", "uint64")
@@ -220,4 +232,8 @@ def _read_listed(tensor: TensorProto, shape: tuple[int, ...], dtype: str) -> NDA
         return np.array(tensor.int32_data, bool).reshape(shape)
     if dtype == "string":
         return np.array([text.decode() for text in tensor.string_data], object).reshape(shape)
+    if dtype in ("float32", "int64", "int32", "int8", "uint8"):
+        field = {"float32": tensor.float_data, "int64": tensor.int64_data}.get(dtype)
+        values = np.array(tensor.int32_data if field is None else field)
+        return values.astype(dtype).reshape(shape)
     return numpy_helper.to_array(tensor)

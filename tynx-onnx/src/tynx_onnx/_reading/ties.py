@@ -12,10 +12,10 @@ from operator import is_not
 from typing import TypeAlias
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper
 
 from tynx_onnx._ir.dtypes import FLOATS, dtype_code
 from tynx_onnx._ir.editor import Editor, retain
+from tynx_onnx._ir.package import NodeProto, TensorProto, helper
 from tynx_onnx._ir.protos import set_payload
 from tynx_onnx._reading.read import ModelFile
 

@@ -10,10 +10,9 @@ import mmap
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from onnx import TensorProto
-
 from tynx_onnx._ir.errors import InvalidModelError
 from tynx_onnx._ir.limits import MAX_NESTING
+from tynx_onnx._ir.package import TensorProto
 
 Bytes: TypeAlias = bytes | mmap.mmap
 

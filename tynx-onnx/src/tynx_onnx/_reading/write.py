@@ -11,11 +11,11 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, TensorProto, numpy_helper
 
 from tynx.extend import files
 from tynx_onnx._ir import dtypes
 from tynx_onnx._ir.errors import InvalidModelError
+from tynx_onnx._ir.package import ModelProto, TensorProto, numpy_helper
 from tynx_onnx._ir.protos import all_tensors, clear_payload, set_payload
 from tynx_onnx._reading.read import ModelFile
 

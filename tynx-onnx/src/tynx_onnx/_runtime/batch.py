@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, NodeProto, helper
 
 from tynx_onnx._ir.dtypes import FLOATS, numpy_dtype
 from tynx_onnx._ir.editor import Editor
 from tynx_onnx._ir.graph import OnnxGraph, OnnxNode
 from tynx_onnx._ir.interface import ValueInfo
+from tynx_onnx._ir.package import ModelProto, NodeProto, helper
 from tynx_onnx._ir.values import Known, Value, as_array, as_numbers, as_tensor, upload
 from tynx_onnx._runtime.batch_forms import BATCH, Step, forms
 from tynx_onnx._runtime.interpreter import Environment, Instruction, OperatorInstruction

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from numpy.typing import NDArray
-from onnx import ModelProto
 
 import tynx
 from tynx.extend.graph import outside_trace
 from tynx_onnx._ir.graph import Stored
 from tynx_onnx._ir.interface import Interface
+from tynx_onnx._ir.package import ModelProto
 from tynx_onnx._ir.protos import all_tensors, copy_of
 from tynx_onnx._ir.values import Value
 from tynx_onnx._operators._binding import registry
