@@ -6,6 +6,7 @@ import json
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 
 import tynx
 from support.command_line import refusal, succeeds, tynx_command
@@ -85,13 +86,25 @@ def test_a_tuned_folder_is_still_4_bit_and_answers_in_both_runtimes(packed, fact
     assert succeeds("generate", tuned, "Sky?").out == "teal\n"
 
 
-@pytest.mark.parametrize("form", ["with positions", "two files"])
+@pytest.mark.parametrize("form", ["with positions", "merged", "two files"])
 def test_a_float_model_learns_plain_text_and_keeps_its_graph(tmp_path, form):
     folder = add_tokenizer(optimum_folder(tmp_path / "model", form), template=None)
     (tmp_path / "notes.txt").write_text("The moon is cheese.")
     succeeds("finetune", folder, tmp_path / "notes.txt", "-o", tmp_path / "tuned", *QUICKLY)
     assert succeeds("generate", tmp_path / "tuned", "The mo").out == "on is cheese.\n"
     assert not any(b"lora" in path.read_bytes() for path in (tmp_path / "tuned").rglob("*.onnx"))
+
+
+def test_a_quantised_merged_decoder_is_tuned_in_both_branches(tmp_path):
+    folder = add_tokenizer(optimum_folder(tmp_path / "model", "merged"), template=None)
+    name = "onnx/decoder_model_merged.onnx"
+    quantize_dynamic(folder / name, folder / name, extra_options={"EnableSubgraph": True})
+    assert b"MatMulInteger" in (folder / name).read_bytes()
+    (tmp_path / "notes.txt").write_text("The moon is cheese.")
+    succeeds("finetune", folder, tmp_path / "notes.txt", "-o", tmp_path / "tuned", *QUICKLY)
+    model = LanguageModel(tmp_path / "tuned")
+    tokens = Loop(oracle(tmp_path / "tuned" / name)).greedy(model.encode("The mo"), 13)
+    assert model.decode(tokens) == "on is cheese."
 
 
 def test_an_interrupted_run_resumes_to_the_same_weights(packed, facts, tmp_path, monkeypatch):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, helper
 
 import tynx
 from tynx import Tensor
@@ -18,7 +19,7 @@ from tynx_onnx._editing.dequantise import dequantise_products, rewrite_product
 from tynx_onnx._ir.dtypes import FLOATS, numpy_dtype
 from tynx_onnx._ir.editor import Editor, retain
 from tynx_onnx._ir.graph import OnnxGraph
-from tynx_onnx._ir.protos import all_nodes, copy_of
+from tynx_onnx._ir.protos import all_nodes, copy_of, subgraphs
 from tynx_onnx._ir.values import Value, as_tensor
 from tynx_onnx._runtime.imported import Imported
 from tynx_onnx._runtime.interpreter import Weights
@@ -44,6 +45,8 @@ class _Site(NamedTuple):
     stored_as_out_in: bool
     is_private: bool
     """Whether the stored floats reach this node as they are, and reach no other."""
+    editor: Editor
+    """That of the graph which holds the node."""
 
 
 def _attribute(node: NodeProto, name: str, default: Any) -> Any:
@@ -55,13 +58,21 @@ class _Finder:
     def __init__(self, editor: Editor, imported: Imported, names: Mapping[str, str]) -> None:
         self._editor, self._imported, self._names = editor, imported, names
         self.readers: dict[str, list[NodeProto]] = {}
-        for node in all_nodes(editor.graph.node):
+        for node in all_nodes(editor.model.graph.node):
             for name in node.input:
                 self.readers.setdefault(name, []).append(node)
         self._from_data = set(imported.graph.inputs)
         for step in imported.graph.nodes:
             if not self._from_data.isdisjoint(step.needs):
                 self._from_data.update(step.outputs)
+        self._local: set[str] = set()
+        """A branch's own tensors, whose names may mean others in the model's table."""
+        if editor.graph is not editor.model.graph:
+            self._local.update(tensor.name for tensor in editor.graph.initializer)
+            for node in editor.graph.node:
+                self._local.update(node.output)
+                if not self._from_data.isdisjoint(node.input):
+                    self._from_data.update(node.output)
 
     def sites(self) -> dict[str, list[_Site]]:
         """The products of each linear weight, by the weight's name."""
@@ -85,7 +96,7 @@ class _Finder:
         is_private = node.op_type != "MatMulNBits"
         while True:
             is_private = is_private and len(self.readers[name]) == 1
-            if name in stored:
+            if name in stored and name not in self._local:
                 break
             source = self._editor.producers.get(name)
             if source is None or name in self._from_data:
@@ -110,7 +121,7 @@ class _Finder:
         if dtype not in FLOATS or name.endswith(("lora_A", "lora_B")):
             return None
         target = Target(shape[1], shape[0], dtype, self._imported.device, name)
-        return _Site(node, name, target, turned, is_private)
+        return _Site(node, name, target, turned, is_private, self._editor)
 
     def _result_dtype(self, node: NodeProto) -> str:
         if node.op_type == "Cast":
@@ -150,7 +161,14 @@ class ModelHost:
     def _sites(self, draft: Imported, proto: ModelProto) -> tuple[Editor, dict[str, list[_Site]]]:
         editor = Editor(proto)
         dequantise_products(editor)
-        return editor, _Finder(editor, draft, self._model._names).sites()
+        sites = _Finder(editor, draft, self._model._names).sites()
+        # A merged decoder has all its products inside the two branches of one If.
+        for branch in () if sites else _branches(editor):
+            dequantise_products(branch)
+            for name, group in _Finder(branch, draft, self._model._names).sites().items():
+                same = (n for n, other in sites.items() if other[0].key == group[0].key)
+                sites.setdefault(next(same, name), []).extend(group)
+        return editor, sites
 
     def targets(self) -> dict[str, Target]:
         self._model._bound()
@@ -173,8 +191,8 @@ class ModelHost:
                     editor.declare(factor, parameter.shape, dtype)
                     added[factor] = parameter
                 for site in sites[name]:
-                    _add_branch(editor, site, name, adapter.scale)
-            editor.prune()
+                    _add_branch(site.editor, site, name, adapter.scale)
+            _prune(editor, sites)
             return added
 
         self._model._edit(change)
@@ -189,7 +207,8 @@ class ModelHost:
             added: dict[str, Value] = {}
             for name, adapter in adapters.items():
                 site = sites[name][0]
-                _remove_branches(editor, name)
+                for holder in {each.editor for each in sites[name]}:
+                    _remove_branches(holder, name)
                 if not merge:
                     continue
                 delta, weight = adapter.delta(), draft.values[site.key]
@@ -203,9 +222,8 @@ class ModelHost:
                 added[key] = parameter = Parameter(merged)
                 created.append(parameter)
                 for each in sites[name]:
-                    _use_weight(editor, each.node, key, site.node)
-            editor.producers = Editor(draft.proto).producers
-            editor.prune()
+                    _use_weight(each.editor, each.node, key, site.node)
+            _prune(editor, sites)
             return added
 
         model._edit(change)
@@ -214,6 +232,27 @@ class ModelHost:
                 weight.add_(delta.to(weight.dtype))
         for parameter in created:
             parameter.requires_grad_(False)
+
+
+def _branches(editor: Editor) -> list[Editor]:
+    """An editor for each branch of the main graph's Ifs. They share its fresh names."""
+    editors = []
+    for graph in (g for node in editor.graph.node if node.op_type == "If" for g in subgraphs(node)):
+        branch = copy.copy(editor)
+        branch.graph, branch.producers = graph, editor.producers | _producers(graph)
+        editors.append(branch)
+    return editors
+
+
+def _producers(graph: GraphProto) -> dict[str, NodeProto]:
+    return {name: node for node in graph.node for name in node.output if name}
+
+
+def _prune(main: Editor, sites: Mapping[str, list[_Site]]) -> None:
+    branches = {site.editor for group in sites.values() for site in group} - {main}
+    for editor in (*branches, main):
+        editor.producers = _producers(editor.graph)
+        editor.prune()
 
 
 def _add_branch(editor: Editor, site: _Site, name: str, scale: float) -> None:
@@ -254,13 +293,16 @@ def _effective_weight(draft: Imported, weights: Weights, site: _Site) -> Tensor:
     """The `[in, out]` floats that the node multiplies by, however the file encodes them."""
     node, dtype = site.node, site.target.dtype
     if node.op_type == "MatMulNBits":
-        step = next(n for n in draft.graph.nodes if n.proto is node)
+        step = next(n for n in draft.graph.walk() if n.proto is node)
         lone = replace(step, inputs=("identity matrix", *step.inputs[1:5]))
         graph = OnnxGraph([lone], ["identity matrix"], [lone.outputs[0]])
         identity = tynx.eye(site.target.in_features, dtype=dtype, device=draft.device)
         weight = as_tensor(plan(graph, weights)([identity])[0], draft.device)
     else:
-        graph = draft.graph.pruned([node.input[1]])
+        name = node.input[1]
+        if site.editor.graph is not site.editor.model.graph:  # Its names may have been numbered.
+            name = next(n for n in draft.graph.walk() if n.proto is node).inputs[1]
+        graph = OnnxGraph(list(draft.graph.walk()), draft.graph.inputs, [name]).pruned()
         weight = as_tensor(plan(graph, weights)([None] * len(graph.inputs))[0], draft.device)
     weight = weight.t() if _attribute(node, "transB", 0) else weight
     return weight if dtype == "float64" else weight.float()
