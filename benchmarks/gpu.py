@@ -12,12 +12,15 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib
+import json
 import os
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -155,6 +158,30 @@ def memory_over_steps(steps: int = 10_000) -> str:
     return ", ".join(readings)
 
 
+def token_times(folder: str, prompt: int = 256, count: int = 64) -> str:
+    """The median token of a folder from GenAI's builder, at lengths that are new to the process."""
+    import tynx
+
+    tokens = tynx.onnx.LanguageModel(folder, backend="wgpu").generate(
+        range(prompt), count, stop_tokens=()
+    )
+    generating = np.median(np.diff([time.perf_counter() for _ in tokens]))
+
+    session = tynx.Session(f"{folder}/model.onnx", backend="wgpu")
+    sizes = json.loads(Path(folder, "genai_config.json").read_text("utf-8"))["model"]["decoder"]
+    names = [x.name for x in session.get_inputs() if x.name.startswith("past")]
+    empty = np.zeros((1, sizes["num_key_value_heads"], 0, sizes["head_size"]), np.float32)
+    ids, cache, clock = np.arange(prompt)[None], [empty] * len(names), []
+    wanted = ["logits", *(name.replace("past_key_values", "present") for name in names)]
+    for length in range(prompt, prompt + count):
+        feed = {"input_ids": ids, "attention_mask": np.ones((1, length), np.int64)}
+        logits, *cache = session.run(wanted, feed | dict(zip(names, cache, strict=True)))
+        ids = logits[:, -1:].argmax(-1)
+        clock.append(time.perf_counter())
+    running = np.median(np.diff(clock))
+    return f"a token: {generating * 1e3:.2f} ms by LanguageModel, {running * 1e3:.2f} ms by Session.run"
+
+
 def rows(warm_cache: str) -> list[Row]:
     def row(
         label: str, work: Any, name: str, batch: int, peers: list[str], target: float | None
@@ -203,7 +230,8 @@ def report(row: Row, rounds: int) -> str:
     ours = figures.pop("tynx")
     parts = [f"{row.name:<22}{ours * 1e3:9.2f} ms"]
     parts += [
-        f"{ours / time:5.2f} of {peer} ({time * 1e3:.2f} ms)" for peer, time in figures.items()
+        f"{ours / theirs:5.2f} of {peer} ({theirs * 1e3:.2f} ms)"
+        for peer, theirs in figures.items()
     ]
     if row.target is not None:
         met = ours / next(iter(figures.values()), 1) <= row.target
@@ -217,7 +245,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="turns that each runtime gets")
     parser.add_argument("--skip", action="append", default=[], metavar="PEER", help="omit a peer")
     parser.add_argument("--memory", action="store_true", help="only watch memory over 10,000 steps")
+    parser.add_argument("--tokens", metavar="FOLDER", help="only time this language model")
     options = parser.parse_args()
+    if options.tokens:
+        print(token_times(options.tokens))
+        return
     if options.memory:
         print(memory_over_steps())
         return

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import tynx
+from support import small_models
 from support.wgpu_adapters import EmulatedMatrices, apple, one_node, run_node, variant
 from tynx.extend.primitives import PRIMITIVES
 from tynx_backend_wgpu import _adapter, tynx_backend
 from tynx_backend_wgpu._backend import open_adapter
+from tynx_backend_wgpu._executable import Executable
 from tynx_backend_wgpu._kernels import matrices
 from tynx_backend_wgpu._lowering import attention
 
@@ -136,3 +138,24 @@ def test_suppressing_many_boxes_takes_few_launches():
     inputs = [tynx.from_numpy(x).to("wgpu") for x in arrays]
     np.testing.assert_array_equal(function(*inputs).numpy(), expected)
     assert len(tynx.profiler.profile(function, *inputs, repeat=1).steps) <= 5
+
+
+def test_a_growing_cache_plans_only_the_nodes_that_it_reaches(monkeypatch):
+    planned, plan = [], Executable._plan
+    monkeypatch.setattr(Executable, "_plan", lambda *a: planned.append(a[0]._graph) or plan(*a))
+    nodes, weights = [], {f"w{i}": normal(4, 4) for i in range(3)}
+    for i in range(3):
+        nodes += [
+            small_models.node("MatMul", f"x{i} w{i}", f"new{i}"),
+            small_models.node("Concat", f"past new{i}", f"all{i}", axis=0),
+            small_models.node("ReduceMax", f"all{i} axes", f"top{i}"),
+            small_models.node("Tanh", f"top{i}", f"x{i + 1}"),
+        ]
+    weights["axes"] = np.array([0])
+    proto = small_models.model(nodes, {"x0": [1, 4], "past": ["n", 4]}, {"x3": [1, 4]}, weights)
+    session = tynx.Session(proto, backend="wgpu")
+    for length in range(2, 12):
+        planned.clear()
+        feed = {"x0": normal(1, 4), "past": normal(length, 4)}
+        small_models.assert_same(session.run(None, feed), small_models.ort_run(proto, feed))
+    assert [[node.primitive for node in graph.nodes] for graph in planned] == [["concat", "max"]]

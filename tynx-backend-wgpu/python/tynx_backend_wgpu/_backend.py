@@ -14,6 +14,7 @@ from . import _native
 from ._adapter import Adapter
 from ._eager import EagerBackend
 from ._executable import Executable, Family
+from ._resizable import Resizable
 from ._schedule import Kernels
 
 _MAX_FAMILIES = 4096
@@ -23,6 +24,8 @@ _UNIT_RATE = 1e11
 
 
 class WgpuBackend(EagerBackend):
+    binds_sizes = True
+
     def __init__(self, device: _native.Device, adapter: Adapter, kernels: Kernels) -> None:
         super().__init__(device, adapter, kernels)
         self._family = functools.lru_cache(_MAX_FAMILIES)(lambda structure: Family())
@@ -31,9 +34,9 @@ class WgpuBackend(EagerBackend):
     def precisions(self) -> tuple[str, ...]:
         return ("float32", "float16") if "matrix units" in self.adapter.features else ("float32",)
 
-    def compile(self, graph: Graph) -> Executable:
+    def compile(self, graph: Graph) -> Executable | Resizable:
         structure = hash(tuple([(node.primitive, node.inputs) for node in graph.nodes]))
-        return Executable(self, graph, self._family(structure))
+        return (Resizable.of if graph.sizes else Executable)(self, graph, self._family(structure))
 
     def describe(self) -> Mapping[str, str]:
         facts = {

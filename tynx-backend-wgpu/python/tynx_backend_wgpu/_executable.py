@@ -49,7 +49,15 @@ class Executable:
     changes nothing.
     """
 
-    def __init__(self, backend: EagerBackend, graph: Graph, family: Family) -> None:
+    def __init__(
+        self,
+        backend: EagerBackend,
+        graph: Graph,
+        family: Family | None,
+        flush: bool = True,
+        specialise: bool = True,
+    ) -> None:
+        """Without a family it is never planned. Without `flush`, runs wait for a submission."""
         check_wiring(graph)
         self._backend, self._graph, self._family = backend, graph, family
         self._constants = {i: buffer for i, buffer in graph.constants.items() if not buffer.words}
@@ -58,7 +66,9 @@ class Executable:
         self._half = graph.precision == "float16"
         self._plans_at_once = self._half or len(graph.nodes) == 1
         self._runs = 0
-        family.members += 1
+        self._flush, self._specialise = flush, specialise
+        if family is not None:
+            family.members += 1
 
     def _check(self, layouts: Sequence[Layout]) -> None:
         inputs = self._graph.inputs
@@ -92,13 +102,16 @@ class Executable:
         planner.primitive, planner.label = "pointwise", ""
         steady = {*graph.stable, *self._constants}
         stable = [position for position, index in enumerate(indices) if index in steady]
-        return Plan(self._backend.kernels, planner, loads, results, stable, specialise=True)
+        return Plan(
+            self._backend.kernels, planner, loads, results, stable, self._specialise, self._flush
+        )
 
     def _ready(self, inputs: Sequence[Buffer]) -> tuple[Plan, list[_native.Storage]]:
         plan = self._plans.get(tuple([x.layout for x in inputs]))
         if plan is None:
             # Slices are copied, or each minibatch cut from a data set would need its own plan.
-            inputs = [x if _is_whole(x.layout) else self._backend.copy(x) for x in inputs]
+            if self._specialise:
+                inputs = [x if _is_whole(x.layout) else self._backend.copy(x) for x in inputs]
             layouts = tuple(x.layout for x in inputs)
             plan = self._plans.get(layouts)
             if plan is None:
@@ -119,10 +132,16 @@ class Executable:
 
     def run(self, inputs: Sequence[Buffer], donated: Sequence[int], /) -> Sequence[Buffer]:
         self._runs += 1
-        if not (self._plans or self._plans_at_once) and self._runs <= self._family.patience:
+        if not (self._plans or self._plans_at_once) and (
+            self._family is None or self._runs <= self._family.patience
+        ):
             return self._node_by_node(inputs)
         plan, storages = self._ready(inputs)
         return plan.run(storages)
+
+    def resized(self, sizes: Sequence[int]) -> Executable | None:
+        """A graph without sizes has only itself to give."""
+        return None if sizes else self
 
     def profile(self, inputs: Sequence[Buffer]) -> list[tuple[str, str, float, float]]:
         plan, storages = self._ready(inputs)

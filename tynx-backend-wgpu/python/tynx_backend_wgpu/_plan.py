@@ -62,7 +62,9 @@ class Buffer:
         """The bits of a lone element that came from the host, which a graph can inline."""
 
 
-def _result_specs(node: Node, operands: Sequence[Value]) -> Sequence[tuple[Sequence[int], str]]:
+def result_specs(
+    node: Node, operands: Sequence[Value | Spec]
+) -> Sequence[tuple[Sequence[int], str]]:
     if node.primitive not in _RULED_BY_CORE:
         return _native.infer(node.primitive, [(x.shape, x.dtype) for x in operands], node.settings)
     primitive = PRIMITIVES[node.primitive]
@@ -73,7 +75,7 @@ def _result_specs(node: Node, operands: Sequence[Value]) -> Sequence[tuple[Seque
 def lower(planner: Planner, node: Node, operands: Sequence[Value]) -> list[Value]:
     """A node's results, once its operands and settings have been checked."""
     planner.primitive, planner.label = node.primitive, node.label
-    specs = _result_specs(node, operands)
+    specs = result_specs(node, operands)
     if node.primitive not in LOWERINGS:
         raise NotImplementedError(f"{planner.where}: the wgpu backend does not accept it")
     for _, dtype in specs:
@@ -136,6 +138,7 @@ class Plan:
         results: Sequence[Value],
         stable: Iterable[int] = (),
         specialise: bool = False,
+        flush: bool = False,
     ) -> None:
         loads = _stored(planner, results)
         slots = [load.slot for load in given if load.slot]
@@ -160,7 +163,7 @@ class Plan:
                 kernels, steps, late, slots + prepared, computed, planner.faults, rate
             )
         self._prepared: tuple[list[_native.Storage], list[_native.Storage]] = ([], [])
-        self._flush = specialise
+        self._flush = flush
         positions: Mapping[Slot | None, int] = {
             slot: position for position, slot in enumerate([*slots, *prepared, *computed])
         }

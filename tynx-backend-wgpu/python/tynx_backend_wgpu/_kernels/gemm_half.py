@@ -10,7 +10,13 @@ from .matrices import SUBGROUP
 from .tiling import Operand, Problem, Tile, define_put, locate, pipelined
 
 _TILES = {
-    16: [Tile(128, 128, 32, 128, 3.7), Tile(128, 128, 16, 256, 3.6), Tile(64, 64, 32, 128, 2.9)],
+    16: [
+        Tile(128, 256, 32, 256, 4.5),
+        Tile(128, 128, 32, 128, 3.7),
+        Tile(128, 128, 16, 256, 3.6),
+        Tile(128, 64, 16, 128, 3.0),
+        Tile(64, 64, 32, 128, 2.9),
+    ],
     8: [Tile(64, 64, 16, 128, 2.9)],
 }
 _PADDING = 2
@@ -21,7 +27,7 @@ def tiles(adapter: Adapter) -> list[Tile]:
     def shared_bytes(tile: Tile) -> int:
         sides = (tile.rows, tile.columns)
         vectors = sum(s * tile.depth // 4 + _PADDING * max(s, tile.depth) for s in sides)
-        return 8 * vectors * tile.stages + 4 * adapter.matrix_side**2 * tile.threads // SUBGROUP
+        return 8 * vectors + 4 * adapter.matrix_side**2 * tile.threads // SUBGROUP
 
     return [t for t in _TILES[adapter.matrix_side] if shared_bytes(t) <= adapter.shared_bytes]
 
@@ -49,7 +55,7 @@ def kernel(
             (length, tile.depth // 4) if operand.along_depth else (tile.depth, length // 4)
         )
         pitch = vectors + _PADDING
-        units.declare(f"{name}_tile", "f16", lines * pitch * tile.stages)
+        units.declare(f"{name}_tile", "f16", lines * pitch)
         for turn in range(lines * vectors // tile.threads):
             line = f"(thread / {vectors}u + {turn * tile.threads // vectors}u)"
             within = f"thread % {vectors}u"
@@ -57,7 +63,7 @@ def kernel(
                 (line, f"{within} * 4u") if operand.along_depth else (f"{within} * 4u", line)
             )
             fetches.append(f"fetch_{name}(batch, {name}_corner + {at}, {{k}} + {along})")
-            place = f"(stage * {lines}u + {line}) * {pitch}u + {within}"
+            place = f"{line} * {pitch}u + {within}"
             writes.append(f"{name}_tile_set({place}, vec4<f16>({{}}));")
         by_rows = operand.along_depth == (name == "a")
         per_side, per_depth = (
@@ -65,7 +71,7 @@ def kernel(
         )
         for k in range(tile.depth // side):
             for block in range(blocks[name]):
-                at = f"stage * {lines * pitch}u + ({name}_block + {block}u) * {per_side}u"
+                at = f"({name}_block + {block}u) * {per_side}u"
                 at += f" + {k * per_depth}u"
                 loads[name, block, k] = units.load(name.upper(), f"{name}_tile", at, pitch, by_rows)
     define_put(source, stores, problem, "float32")
@@ -97,6 +103,6 @@ def kernel(
         let a_block = subgroup / {across}u * {blocks["a"]}u;
         let b_block = subgroup % {across}u * {blocks["b"]}u;
         {" ".join(f"var c{r}_{c} = {units.zero()};" for r, c in cells)}
-        {pipelined(fetches, writes, " ".join(multiply), tile.depth, tile.stages)}
+        {pipelined(fetches, writes, " ".join(multiply), tile.depth)}
         {"".join(puts)}"""
     return source.launch(tile.threads, tile.groups(problem, chunk), main, units.builtins)

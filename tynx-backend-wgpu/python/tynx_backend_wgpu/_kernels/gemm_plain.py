@@ -24,7 +24,7 @@ def tiles(adapter: Adapter) -> list[Tile]:
     if adapter.kind == "software":
         return [_SOFTWARE_TILE]
     room = adapter.shared_bytes
-    return [t for t in TILES if 4 * t.stages * t.depth * (t.rows + t.columns + 8) <= room]
+    return [t for t in TILES if 4 * t.depth * (t.rows + t.columns + 8) <= room]
 
 
 def _quads(tile: Tile) -> tuple[int, int]:
@@ -52,7 +52,7 @@ def _staging(name: str, operand: Operand, side: int, tile: Tile) -> tuple[list[s
             at, k = f"thread % {quads}u * 4u", f"{t} / {quads}u"
             place = f"({k} % 4u * {kqs}u + {k} / 4u) * {pitch}u + thread % {quads}u"
         fetches.append(f"fetch_{name}(batch, {name}_corner + {at}, {{k}} + {k})")
-        places.append(f"{name}_tile[stage * {tile.depth * pitch}u + {place}] = {{}};")
+        places.append(f"{name}_tile[{place}] = {{}};")
     return fetches, places
 
 
@@ -60,15 +60,13 @@ def _multiply(a: Operand, b: Operand, tile: Tile, step: str) -> str:
     """Accumulate the product of the two tiles in shared memory. `step` adds {x} times {y}."""
     kqs, lines, (row_quads, column_quads) = tile.depth // 4, [], _quads(tile)
     sides = (("a", tile.rows, row_quads), ("b", tile.columns, column_quads))
-    for name, side, _ in sides:
-        lines.append(f"let {name}_start = stage * {tile.depth * (side // 4 + 1)}u + {name}_quad;")
     for kq in range(kqs):
         lines.append("{")
         for name, side, quads in sides:
             for q in range(quads):
                 for j in range(4):
                     place = (j * kqs + kq) * (side // 4 + 1) + q * side // 4 // quads
-                    lines.append(f"let {name}{q}{j} = {name}_tile[{name}_start + {place}u];")
+                    lines.append(f"let {name}{q}{j} = {name}_tile[{name}_quad + {place}u];")
         for k, letter in enumerate("xyzw"):
             for c in range(column_quads):
                 turned = f"vec4({', '.join(f'b{c}{j}.{letter}' for j in range(4))})"
@@ -99,7 +97,7 @@ def kernel(
     places: list[str] = []
     for name, operand, side in (("a", a, tile.rows), ("b", b, tile.columns)):
         operand.define_fetch(source, f"fetch_{name}", problem.depth % tile.depth != 0)
-        size = tile.stages * tile.depth * (side // 4 + 1)
+        size = tile.depth * (side // 4 + 1)
         source.parts.append(f"var<workgroup> {name}_tile: array<vec4<{wgsl}>, {size}>;")
         fetched, placed = _staging(name, operand, side, tile)
         fetches, places = fetches + fetched, places + placed
@@ -118,7 +116,7 @@ def kernel(
         let a_quad = thread / 8u % 4u + thread / {across}u * 4u;
         let b_quad = thread % 8u + thread / 32u % {across // 32}u * 8u;
         {" ".join(f"var c{r}{i}{c} = vec4<{wgsl}>();" for r, i, c in cells)}
-        {pipelined(fetches, places, _multiply(a, b, tile, step), tile.depth, tile.stages)}
+        {pipelined(fetches, places, _multiply(a, b, tile, step), tile.depth)}
         let row = a_corner + a_quad * 4u;
         let column = b_corner + b_quad * 4u;
         {" ".join(puts)}"""

@@ -28,8 +28,6 @@ class Tile(NamedTuple):
     threads: int
     speed: float = 1.0
     """Its arithmetic rate on a busy GPU, relative to the best float32 tile's."""
-    stages: int = 1
-    """With two, the next operands go into shared memory while these are multiplied."""
 
     def groups(self, problem: Problem, chunk: int) -> int:
         """The workgroups of a product whose depth is split into chunks."""
@@ -118,23 +116,16 @@ def locate(source: Source, problem: Problem, tile: Tile, chunk: int) -> str:
         let end = min(first + {source.number(chunk)}, {source.number(problem.depth)});"""
 
 
-def pipelined(
-    fetches: list[str], writes: list[str], multiply: str, step: int, stages: int = 1
-) -> str:
-    """The loop from `first` to `end`. The next tile is fetched, at {k}, during `multiply`.
-
-    `writes` and `multiply` see which `stage` of shared memory is theirs.
-    """
+def pipelined(fetches: list[str], writes: list[str], multiply: str, step: int) -> str:
+    """The loop from `first` to `end`. The next tile is fetched, at {k}, during `multiply`."""
     begin = " ".join(f"var next{n} = {code.format(k='first')};" for n, code in enumerate(fetches))
     fetch = " ".join(f"next{n} = {code.format(k='k')};" for n, code in enumerate(fetches))
-    # With two stages, the next turn's barrier comes before this stage is written again.
     return f"""
         {begin}
         for (var k = first + {step}u; k < end + {step}u; k += {step}u) {{
-            let stage = k / {step}u % {stages}u;
             {" ".join(write.format(f"next{n}") for n, write in enumerate(writes))}
             workgroupBarrier();
             if (k < end) {{ {fetch} }}
             {multiply}
-            {"workgroupBarrier();" if stages == 1 else ""}
+            workgroupBarrier();
         }}"""

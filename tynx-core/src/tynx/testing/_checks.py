@@ -24,6 +24,7 @@ from ._compare import LAYOUTS, Check, arrange, compare_all, expect_error, upload
 from ._data import ALL, Case, Source, Value, extremes, value
 from ._graph_checks import graph_checks
 from ._reference import answer
+from ._size_checks import size_checks
 
 Runner: TypeAlias = Callable[[Backend, Case, list[Buffer]], Sequence[Buffer]]
 
@@ -148,5 +149,5 @@ def checks(backend: Backend, group: str, decompose: bool) -> Iterator[Check]:
     if group == "transfer":
         return _transfer_checks(backend)
     if group == "graphs":
-        return graph_checks(backend)
+        return itertools.chain(graph_checks(backend), size_checks(backend))
     return _primitive_checks(backend, group, decompose)

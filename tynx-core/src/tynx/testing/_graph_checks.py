@@ -100,6 +100,8 @@ def _check_bind(backend: Any) -> None:
         for array, want in zip(results, wanted, strict=True):
             compare("graph", Value(array, "float32"), want)
     for wrong in ([], [x, x], [x[1:]], [x.astype(np.int32)]):
+        if hasattr(bound[1], "attempt") and bound[1].attempt(wrong) is not None:
+            raise AssertionError("attempt gave a result for arrays that do not fit")
         try:
             bound[1].run(wrong)
         except (TypeError, ValueError):

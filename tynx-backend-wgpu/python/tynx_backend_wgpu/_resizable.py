@@ -1,0 +1,204 @@
+"""A graph whose sizes change from run to run, as a decoder's do with every token.
+
+It is cut into parts. Those that no size reaches are planned once, for good. The others are alike
+from layer to layer, so a new size costs the planning of one layer's few nodes.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tynx.backend import Graph, Node, Size, Spec, check_wiring
+from tynx.extend.primitives import PRIMITIVES
+
+from ._eager import EagerBackend
+from ._executable import Executable, Family
+from ._plan import Buffer, result_specs
+
+_MAX_PLANNED_NODES = 12
+"""A larger form runs node by node, as does one that is used once: a plan would cost more."""
+_HUGE = 1 << 26
+"""Elements. A graph with such a value is planned whole, which may never store it."""
+
+
+def _varies(item: Any) -> bool:
+    return any(map(_varies, item)) if isinstance(item, tuple) else isinstance(item, Size)
+
+
+def _filled(item: Any, sizes: Sequence[Any]) -> Any:
+    if isinstance(item, tuple):
+        return tuple([_filled(each, sizes) for each in item])
+    return sizes[item.position] if isinstance(item, Size) else item
+
+
+def _at(graph: Graph, sizes: Sequence[Any]) -> Graph:
+    """The graph with each `Size` replaced."""
+    specs = [Spec(_filled(tuple(shape), sizes), dtype) for shape, dtype in graph.values]
+    nodes = [
+        node._replace(settings={name: _filled(x, sizes) for name, x in node.settings.items()})
+        for node in graph.nodes
+    ]
+    return graph._replace(values=specs, nodes=nodes, sizes=())
+
+
+class _Part(NamedTuple):
+    inputs: list[int]
+    outputs: list[int]
+    work: Executable | int
+    """Its executable, or if it has sizes its number among the forms."""
+
+
+def _stages(graph: Graph) -> list[tuple[bool, list[Node]]]:
+    """The nodes in as few runs as can be, each with whether they have sizes."""
+    sized = [_varies(tuple(spec.shape)) for spec in graph.values]
+    made: dict[int, int] = {}
+    stages: defaultdict[int, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        varies = any(sized[i] for i in (*node.inputs, *node.outputs))
+        varies = varies or _varies(tuple(node.settings.values()))
+        stage = max((made.get(index, 0) for index in node.inputs), default=0)
+        stage += stage % 2 != varies
+        stages[stage].append(node)
+        made.update(dict.fromkeys(node.outputs, stage))
+    return [(bool(stage % 2), stages[stage]) for stage in sorted(stages)]
+
+
+class _Cut:
+    """A graph's parts, and the distinct forms of those with sizes."""
+
+    def __init__(self, backend: EagerBackend, graph: Graph) -> None:
+        self.parts: list[_Part] = []
+        self.forms: list[Graph] = []
+        self.uses: Counter[int] = Counter()
+        self.dead: list[set[int]] = []
+        numbers: dict[str, int] = {}
+        needed, names = set(graph.outputs), [f"size {i}" for i in range(len(graph.sizes))]
+        for varies, nodes in reversed(_stages(graph)):
+            made = [index for node in nodes for index in node.outputs]
+            own = set(made)
+            read = list(dict.fromkeys(i for node in nodes for i in node.inputs if i not in own))
+            outputs = [index for index in made if index in needed]
+            constants = {i: graph.constants[i] for i in read if i in graph.constants and not varies}
+            inputs = [index for index in read if index not in constants]
+            local = {index: at for at, index in enumerate([*inputs, *constants, *made])}.__getitem__
+            part = Graph(
+                [graph.values[index] for index in (*inputs, *constants, *made)],
+                range(len(inputs)),
+                [
+                    n._replace(
+                        inputs=tuple(map(local, n.inputs)), outputs=tuple(map(local, n.outputs))
+                    )
+                    for n in nodes
+                ],
+                list(map(local, outputs)),
+                {local(index): buffer for index, buffer in constants.items()},
+                [local(index) for index in inputs if index in graph.stable and not varies],
+                graph.precision,
+            )
+            work: Executable | int
+            if varies:
+                named = _at(part, names)
+                # Forms that are shared name the last of their layers in errors.
+                key = repr((named.values, [node[:4] for node in named.nodes], named.outputs))
+                if (work := numbers.setdefault(key, len(numbers))) == len(self.forms):
+                    self.forms.append(part)
+                self.uses[work] += 1
+            else:
+                work = Executable(backend, part, Family(), flush=False)
+            self.parts.insert(0, _Part(inputs, outputs, work))
+            self.dead.insert(0, set(inputs) - needed)
+            needed.update(inputs)
+
+
+class _Shared:
+    """What all the sizes of a graph have in common."""
+
+    def __init__(self, backend: EagerBackend, graph: Graph, family: Family) -> None:
+        check_wiring(graph)
+        self.backend, self.graph, self.family = backend, graph, family
+
+    @functools.cached_property
+    def cut(self) -> _Cut:
+        return _Cut(self.backend, self.graph)
+
+
+def _suits(backend: EagerBackend, graph: Graph) -> bool:
+    """Whether the backend takes each node, and its results are as declared."""
+    for node in graph.nodes:
+        specs = [graph.values[index] for index in node.inputs]
+        optional = PRIMITIVES[node.primitive].decomposition is not None
+        if optional and not backend.accepts(node.primitive, specs, node.settings):
+            return False
+        try:
+            results = [(tuple(shape), dtype) for shape, dtype in result_specs(node, specs)]
+        except (ValueError, IndexError, RuntimeError):
+            return False
+        if results != [graph.values[index] for index in node.outputs]:
+            return False
+    return True
+
+
+class Resizable:
+    """The graph at one set of sizes. If they recur, it is planned whole like any other."""
+
+    def __init__(
+        self, shared: _Shared, sizes: Sequence[int], forms: Sequence[Graph] | None
+    ) -> None:
+        self._shared, self._sizes, self._runs = shared, [int(size) for size in sizes], 0
+        self._forms = [self._runner(number, form) for number, form in enumerate(forms or ())]
+        made = (f.values[i].shape for f in forms or () for node in f.nodes for i in node.outputs)
+        self._is_cut = forms is not None and max(map(math.prod, made), default=0) < _HUGE
+        shared.family.members += forms is not None
+
+    @classmethod
+    def of(cls, backend: EagerBackend, graph: Graph, family: Family) -> Resizable:
+        return cls(_Shared(backend, graph, family), graph.sizes, None)
+
+    def _runner(self, number: int, form: Graph) -> Executable:
+        pays = self._shared.cut.uses[number] > 1 and len(form.nodes) <= _MAX_PLANNED_NODES
+        # Node by node, products would not round their operands.
+        family = Family() if pays or form.precision == "float16" else None
+        return Executable(self._shared.backend, form, family, flush=False, specialise=False)
+
+    @functools.cached_property
+    def _whole(self) -> Executable:
+        shared = self._shared
+        return Executable(
+            shared.backend,
+            _at(shared.graph, self._sizes),
+            Family() if self._forms else shared.family,
+        )
+
+    def resized(self, sizes: Sequence[int]) -> Resizable | None:
+        shared = self._shared
+        if len(sizes) != len(self._sizes):
+            raise ValueError(f"the graph has {len(self._sizes)} sizes, and got {len(sizes)}")
+        forms = [_at(form, sizes) for form in shared.cut.forms]
+        suits = all(_suits(shared.backend, form) for form in forms)
+        return Resizable(shared, sizes, forms) if suits else None
+
+    def run(self, inputs: Sequence[Buffer], donated: Sequence[int], /) -> Sequence[Buffer]:
+        self._runs += 1
+        shared = self._shared
+        if not self._is_cut or self._runs > shared.family.patience:
+            self._is_cut = False
+            return self._whole.run(inputs, donated)
+        graph, cut = shared.graph, shared.cut
+        if len(inputs) != len(graph.inputs):
+            raise ValueError(f"the graph takes {len(graph.inputs)} inputs, and got {len(inputs)}")
+        live = dict(zip(graph.inputs, inputs, strict=True))
+        live.update(graph.constants)
+        for (read, written, work), dead in zip(cut.parts, cut.dead, strict=True):
+            operands = [live[index] for index in read]
+            runner = self._forms[work] if isinstance(work, int) else work
+            live.update(zip(written, runner.run(operands, ()), strict=True))
+            for index in dead:
+                del live[index]
+        return [live[index] for index in graph.outputs]
+
+    def profile(self, inputs: Sequence[Buffer]) -> list[tuple[str, str, float, float]]:
+        return self._whole.profile(inputs)
