@@ -179,7 +179,7 @@ def token_times(folder: str, prompt: int = 256, count: int = 64) -> str:
         ids = logits[:, -1:].argmax(-1)
         clock.append(time.perf_counter())
     running = np.median(np.diff(clock))
-    return f"a token: {generating * 1e3:.2f} ms by LanguageModel, {running * 1e3:.2f} ms by Session.run"
+    return f"a token: {generating * 1e3:.2f} ms generated, {running * 1e3:.2f} ms by Session.run"
 
 
 def rows(warm_cache: str) -> list[Row]:

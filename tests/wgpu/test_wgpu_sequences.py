@@ -152,10 +152,10 @@ def test_a_growing_cache_plans_only_the_nodes_that_it_reaches(monkeypatch):
             small_models.node("Tanh", f"top{i}", f"x{i + 1}"),
         ]
     weights["axes"] = np.array([0])
-    proto = small_models.model(nodes, {"x0": [1, 4], "past": ["n", 4]}, {"x3": [1, 4]}, weights)
+    proto = small_models.model(nodes, {"x0": ["m", 4], "past": ["n", 4]}, {"x3": [1, 4]}, weights)
     session = tynx.Session(proto, backend="wgpu")
-    for length in range(2, 12):
+    for rows, length in [(3, 2), (2, 5), *((1, length) for length in range(6, 14))]:
         planned.clear()
-        feed = {"x0": normal(1, 4), "past": normal(length, 4)}
+        feed = {"x0": normal(rows, 4), "past": normal(length, 4)}
         small_models.assert_same(session.run(None, feed), small_models.ort_run(proto, feed))
     assert [[node.primitive for node in graph.nodes] for graph in planned] == [["concat", "max"]]

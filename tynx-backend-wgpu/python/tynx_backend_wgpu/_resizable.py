@@ -21,8 +21,15 @@ from ._plan import Buffer, result_specs
 
 _MAX_PLANNED_NODES = 12
 """A larger form runs node by node, as does one that is used once: a plan would cost more."""
+_MAX_CUTS = 4
 _HUGE = 1 << 26
 """Elements. A graph with such a value is planned whole, which may never store it."""
+
+
+def _size(position: int, number: int) -> Size:
+    size = Size(number)
+    size.position = position
+    return size
 
 
 def _varies(item: Any) -> bool:
@@ -120,10 +127,28 @@ class _Shared:
     def __init__(self, backend: EagerBackend, graph: Graph, family: Family) -> None:
         check_wiring(graph)
         self.backend, self.graph, self.family = backend, graph, family
+        self._recent: list[list[int]] = []
+        self._cuts: list[tuple[dict[int, int], _Cut]] = []
+        """Each with the sizes that it takes as fixed, by position."""
 
-    @functools.cached_property
-    def cut(self) -> _Cut:
-        return _Cut(self.backend, self.graph)
+    def note(self, sizes: list[int]) -> None:
+        self._recent = [*self._recent[-1:], sizes]
+
+    def cut_for(self, sizes: list[int]) -> _Cut:
+        """A size that has been the same three times, as a decoder's one token is, counts as fixed.
+
+        The nodes that only such sizes reach have been checked at them by then.
+        """
+        steady = {}
+        if len(self._recent) == 2:
+            steady = {i: n for i, n in enumerate(sizes) if all(old[i] == n for old in self._recent)}
+        fitting = [(f, cut) for f, cut in self._cuts if all(sizes[i] == n for i, n in f.items())]
+        best = max(fitting, key=lambda pair: len(pair[0]), default=None)
+        if best is None or len(best[0]) < len(steady):
+            kept = [steady.get(i, _size(i, n)) for i, n in enumerate(sizes)]
+            best = steady, _Cut(self.backend, _at(self.graph, kept)._replace(sizes=sizes))
+            self._cuts = [*self._cuts[1 - _MAX_CUTS :], best]
+        return best[1]
 
 
 def _suits(backend: EagerBackend, graph: Graph) -> bool:
@@ -146,20 +171,27 @@ class Resizable:
     """The graph at one set of sizes. If they recur, it is planned whole like any other."""
 
     def __init__(
-        self, shared: _Shared, sizes: Sequence[int], forms: Sequence[Graph] | None
+        self,
+        shared: _Shared,
+        sizes: list[int],
+        cut: _Cut | None = None,
+        forms: Sequence[Graph] = (),
     ) -> None:
-        self._shared, self._sizes, self._runs = shared, [int(size) for size in sizes], 0
-        self._forms = [self._runner(number, form) for number, form in enumerate(forms or ())]
-        made = (f.values[i].shape for f in forms or () for node in f.nodes for i in node.outputs)
-        self._is_cut = forms is not None and max(map(math.prod, made), default=0) < _HUGE
-        shared.family.members += forms is not None
+        self._shared, self._sizes, self._runs, self._is_first = shared, sizes, 0, cut is None
+        made = (f.values[i].shape for f in forms for node in f.nodes for i in node.outputs)
+        self._cut = cut if max(map(math.prod, made), default=0) < _HUGE else None
+        self._forms: list[Executable] = []
+        if cut is not None:
+            self._forms = [self._runner(form, cut.uses[i]) for i, form in enumerate(forms)]
+            shared.family.members += 1
+        shared.note(sizes)
 
     @classmethod
     def of(cls, backend: EagerBackend, graph: Graph, family: Family) -> Resizable:
-        return cls(_Shared(backend, graph, family), graph.sizes, None)
+        return cls(_Shared(backend, graph, family), list(map(int, graph.sizes)))
 
-    def _runner(self, number: int, form: Graph) -> Executable:
-        pays = self._shared.cut.uses[number] > 1 and len(form.nodes) <= _MAX_PLANNED_NODES
+    def _runner(self, form: Graph, uses: int) -> Executable:
+        pays = uses > 1 and len(form.nodes) <= _MAX_PLANNED_NODES
         # Node by node, products would not round their operands.
         family = Family() if pays or form.precision == "float16" else None
         return Executable(self._shared.backend, form, family, flush=False, specialise=False)
@@ -170,24 +202,25 @@ class Resizable:
         return Executable(
             shared.backend,
             _at(shared.graph, self._sizes),
-            Family() if self._forms else shared.family,
+            shared.family if self._is_first else Family(),
         )
 
     def resized(self, sizes: Sequence[int]) -> Resizable | None:
         shared = self._shared
         if len(sizes) != len(self._sizes):
             raise ValueError(f"the graph has {len(self._sizes)} sizes, and got {len(sizes)}")
-        forms = [_at(form, sizes) for form in shared.cut.forms]
+        sizes = list(map(int, sizes))
+        cut = shared.cut_for(sizes)
+        forms = [_at(form, sizes) for form in cut.forms]
         suits = all(_suits(shared.backend, form) for form in forms)
-        return Resizable(shared, sizes, forms) if suits else None
+        return Resizable(shared, sizes, cut, forms) if suits else None
 
     def run(self, inputs: Sequence[Buffer], donated: Sequence[int], /) -> Sequence[Buffer]:
         self._runs += 1
-        shared = self._shared
-        if not self._is_cut or self._runs > shared.family.patience:
-            self._is_cut = False
+        graph, cut = self._shared.graph, self._cut
+        if cut is None or self._runs > self._shared.family.patience:
+            self._cut = None
             return self._whole.run(inputs, donated)
-        graph, cut = shared.graph, shared.cut
         if len(inputs) != len(graph.inputs):
             raise ValueError(f"the graph takes {len(graph.inputs)} inputs, and got {len(inputs)}")
         live = dict(zip(graph.inputs, inputs, strict=True))
