@@ -53,7 +53,7 @@ def with_matrix_units(monkeypatch):
 
 
 def test_the_kernel_for_matrix_units(with_matrix_units):
-    q, k, v, mask = arrays = operands(140, 75, 12, 36)
+    q, k, v, mask = arrays = operands(140, 75, 6, 20)
     rounded = [x.astype(np.float16) for x in (q, k, v)]
     expected = weights(*rounded[:2], mask, 0.3) @ rounded[2]
     node = ("attention", arrays, [expected.shape], "float16")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 _DEFINITION = re.compile(r"^fn (\w+).*?^}|^const (\w+).*?;", re.DOTALL | re.MULTILINE)
@@ -21,7 +22,8 @@ def _definitions() -> dict[str, str]:
     return {found[1] or found[2]: found[0] for found in _DEFINITION.finditer("\n".join(texts))}
 
 
-def needed_by(code: str) -> dict[str, str]:
+@functools.lru_cache(256)
+def needed_by(code: str) -> Mapping[str, str]:
     """The definitions that `code` uses, directly or not, by name."""
     definitions, needed, unread = _definitions(), {}, [code]
     while unread:
