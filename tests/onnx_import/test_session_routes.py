@@ -99,3 +99,19 @@ def test_a_sessions_thread_count_holds_for_its_calls_alone():
     for threads in (3, 0, 1):
         tynx.Session(graph, SimpleNamespace(intra_op_num_threads=threads)).run(None, {"x": X})
     assert counts == [3, 0, 1] and backend.set_own_threads(0) == 0
+
+
+def test_codes_halves_and_shapes_come_straight_from_the_graph():
+    text = """g (float[n,3] x) => (uint8[n,3] codes, float16[n,3] half, int64[2] shape) {
+      scale = Constant<value = float {0.015625}>()
+      codes = QuantizeLinear(x, scale)
+      narrow = Cast<to = 10>(x)
+      half = Sqrt(narrow)
+      shape = Shape(x)
+    }"""
+    session = tynx.Session(model(text))
+    for x in (X, X, X[:1]):
+        wanted = np.minimum(x * 64, 255).astype("u1"), np.sqrt(x).astype("f2"), np.int64(x.shape)
+        for got, want in zip(session.run(None, {"x": x}), wanted, strict=True):
+            np.testing.assert_array_equal(got, want, strict=True)
+    assert session._whole.on_arrays([X]) is not None

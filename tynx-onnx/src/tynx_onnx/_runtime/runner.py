@@ -21,23 +21,29 @@ _DATA_DEPENDENT_AXIS = {"NonZero": 1, "NonMaxSuppression": 0}
 
 
 class Runner:
-    """A graph as a function of its inputs, and of the values it captures from enclosing graphs."""
+    """A graph as a function of its inputs, and of the values it captures from enclosing graphs.
 
-    def __init__(self, graph: OnnxGraph, planner: Planner) -> None:
+    `for_caller` says that its outputs leave the model, and so may take their own dtypes at once.
+    """
+
+    def __init__(self, graph: OnnxGraph, planner: Planner, for_caller: bool = False) -> None:
         self.graph, self.weights = graph, planner.weights
         self.stages: list[Segment | Instruction] = []
         self._dead: list[list[str]] = []
         instructions = [planner.instruction(node) for node in graph.nodes]
-        live = set(graph.outputs)
+        live, final = set(graph.outputs), set(graph.outputs if for_caller else ())
         parts = partition(instructions, graph.outputs, self.weights, planner.from_shapes)
         whole = graph if len(parts) == 1 else None
         for part in reversed(parts):
             stage = (
-                Segment(part, live, planner.tracing, whole) if isinstance(part, Stretch) else part
+                Segment(part, live, planner.tracing, whole, final)
+                if isinstance(part, Stretch)
+                else part
             )
             self._dead.append([name for name in {*stage.needs, *stage.outputs} if name not in live])
             live.difference_update(stage.outputs)
             live.update(stage.needs)
+            final = final.difference(stage.needs)
             self.stages.append(stage)
         self.stages.reverse()
         self._dead.reverse()

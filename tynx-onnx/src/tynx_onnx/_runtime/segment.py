@@ -14,9 +14,10 @@ from tynx import CaptureError, Tensor
 from tynx.extend import copy_of
 from tynx.extend.graph import Staged, is_recording_calls, is_tracing, labelled
 from tynx.extend.sizes import Dim, hint, is_dynamic, source
+from tynx_onnx._ir.dtypes import TENSOR_DTYPES
 from tynx_onnx._ir.graph import OnnxGraph
 from tynx_onnx._ir.limits import MAX_SHAPE_ELEMENTS
-from tynx_onnx._ir.values import Known, Narrow, Value, as_array, as_known, known_sizes
+from tynx_onnx._ir.values import Known, Narrow, Value, as_array, as_known, as_tensor, known_sizes
 from tynx_onnx._runtime.interpreter import Block, Environment, Weights
 from tynx_onnx._runtime.partition import Stretch
 
@@ -117,10 +118,18 @@ class _NotYet(Exception):
 
 
 class Segment:
-    """`whole` is the graph, if this is all of it. Its inputs and outputs are then the segment's."""
+    """`whole` is the graph, if this is all of it. Its inputs and outputs are then the segment's.
+
+    The outputs in `final` go only to the model's caller, who gets tensors of their own dtypes.
+    """
 
     def __init__(
-        self, stretch: Stretch, live: Collection[str], tracing: Tracing, whole: OnnxGraph | None
+        self,
+        stretch: Stretch,
+        live: Collection[str],
+        tracing: Tracing,
+        whole: OnnxGraph | None,
+        final: Collection[str] = (),
     ) -> None:
         produced = dict.fromkeys(
             name for instruction in stretch.instructions for name in instruction.outputs
@@ -128,7 +137,7 @@ class Segment:
         needed = dict.fromkeys(
             name for instruction in stretch.instructions for name in instruction.needs
         )
-        self.reads = stretch.reads
+        self.reads, self._final = stretch.reads, final
         self.outputs = [name for name in produced if name in live]
         self.needs = [
             name
@@ -318,6 +327,9 @@ class Segment:
             if axis < len(tensor.shape)
         }
         for name in self.outputs:
+            value = environment[name]
+            if name in self._final and getattr(value, "dtype", None) in TENSOR_DTYPES:
+                environment[name] = as_tensor(value, environment.device)
             self._announce(name, environment[name], symbols)
         return [_packed(environment[name]) for name in self.outputs]
 

@@ -17,7 +17,7 @@ from tynx_onnx._runtime.imported import import_model
 from tynx_onnx._runtime.interpreter import Weights
 from tynx_onnx._runtime.options import session_settings, with_adapters
 from tynx_onnx._runtime.providers import choose_device, provider_name
-from tynx_onnx._runtime.runner import Runner, plan
+from tynx_onnx._runtime.runner import Planner, Runner
 
 _MAX_ROUTES = 16
 _AS_THEY_ARE = nullcontext()
@@ -227,7 +227,8 @@ class Session:
     def _planned(self, graph: OnnxGraph) -> _Route:
         values = {name: self._values[name] for name in graph.captures}
         weights, axes = Weights(values, self._device), self._interface.dynamic_axes
-        return _Route(plan(graph, weights, self._simplify, axes, self._precision))
+        planner = Planner(graph, weights, self._simplify, axes, self._precision)
+        return _Route(Runner(graph, planner, for_caller=True))
 
     def get_inputs(self) -> list[ValueInfo]:
         return list(self._interface.inputs)
