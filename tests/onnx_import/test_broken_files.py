@@ -199,3 +199,19 @@ def test_hugging_face_cache_loads(tmp_path):
         (path.parent / name).rename(tmp_path / "blobs" / str(blob))
         (path.parent / name).symlink_to(f"../../../blobs/{blob}")
     assert_is_the_mlp(path)
+
+
+def test_a_cache_with_shared_blobs_loads_but_no_link_out_of_it(tmp_path):
+    repository, shared = tmp_path / "hub" / "models--a--b", tmp_path / "hub" / "blobs" / "ab"
+    path = save_external(repository / "snapshots" / "0123")
+    for folder in (repository / "blobs", shared):
+        folder.mkdir(parents=True)
+    for name in ("model.onnx", "weights.bin"):
+        (path.parent / name).rename(shared / name)
+        (repository / "blobs" / name).symlink_to(shared / name)
+        (path.parent / name).symlink_to(repository / "blobs" / name)
+    assert_is_the_mlp(path)
+    (shared / "weights.bin").rename(tmp_path / "outside.bin")
+    (shared / "weights.bin").symlink_to(tmp_path / "outside.bin")
+    with pytest.raises(InvalidModelError, match="outside the model's folder"):
+        tynx.load(path)

@@ -53,12 +53,14 @@ def anchored(classes):
     return model(nodes, {"x": [*X.shape]}, {"y": [1, 60, width]}, weights)
 
 
-@pytest.mark.parametrize(("old", "new"), [(4, 7), (16, 1), (1, 3)])
+@pytest.mark.parametrize(
+    ("old", "new", "batch"), [(4, 7, None), (16, 1, None), (1, 3, None), (6, 2, "dynamic")]
+)
 @pytest.mark.parametrize(
     ("build", "boxes"), [(decoupled, np.s_[:, :4]), (anchored, np.s_[..., :5])]
 )
-def test_a_detector_gets_a_class_layer_for_each_scale(build, boxes, old, new, tmp_path):
-    loaded = tynx.load(build(old), trainable="auto").replace_head(new)
+def test_a_detector_gets_a_class_layer_for_each_scale(build, boxes, old, new, batch, tmp_path):
+    loaded = tynx.load(build(old), trainable="auto", batch=batch).replace_head(new)
     loaded.save(tmp_path / "new.onnx")
     onnx.checker.check_model(tmp_path / "new.onnx", full_check=True)
     (y,) = ort_run(tmp_path / "new.onnx", {"x": X})

@@ -231,6 +231,8 @@ class Probe:
             # A target with dynamic sizes is joined from pieces, of which one holds the classes.
             while self._depends_on_inputs(holder.input[position]):
                 holder, position = editor.producers[holder.input[position]], 0
+                if holder.op_type == "Mul" and self.shape(holder.input[0])[0] > 1:
+                    continue  # A batch that was lifted multiplies the file's sizes.
                 if holder.op_type != "Concat":
                     return
                 while axis >= (size := self.shape(holder.input[position])[0]):

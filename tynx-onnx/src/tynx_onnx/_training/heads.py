@@ -147,7 +147,15 @@ class NewHead(NamedTuple):
                     sites.append((node, position, _resized(old, each, count, position == 2)))
             return self._drawn(draft, head.renew(draft.proto, sites, self.names, {}))
 
-        return self._in_floats(imported, layers).edited(change)
+        result = self._in_floats(imported, layers).edited(change)
+        kept = {
+            k: f for k, f in self.computed.items() if result.values.get(k) is imported.values.get(k)
+        }
+        try:
+            Probe(result, Weights(result.values, result.device, kept))
+        except (ValueError, IndexError) as error:
+            raise ValueError(f"cannot change the number of classes: {error}") from error
+        return result
 
 
 def _resized(old: NDArray[Any], classes: Classes, count: int, is_bias: bool) -> NewWeight:
