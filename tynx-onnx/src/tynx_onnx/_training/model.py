@@ -22,8 +22,6 @@ from tynx.extend import as_device, copy_of, destination, state_lock, watch_write
 from tynx.extend.graph import is_tracing, outside_trace
 from tynx.nn import Module, Parameter
 from tynx_onnx._editing.sequence import lift_sequence
-from tynx_onnx._ir.dtypes import FLOATS, numpy_dtype
-from tynx_onnx._ir.editor import Editor
 from tynx_onnx._ir.graph import OnnxGraph
 from tynx_onnx._ir.interface import ValueInfo, unknown_name
 from tynx_onnx._ir.values import Known, Narrow, Value, as_array, as_tensor
@@ -33,14 +31,13 @@ from tynx_onnx._runtime.half_precision import should_widen
 from tynx_onnx._runtime.imported import Imported, import_model
 from tynx_onnx._runtime.interpreter import Weights
 from tynx_onnx._runtime.runner import Runner, plan
-from tynx_onnx._training import layers, modes, saving
+from tynx_onnx._training import former, layers, modes, saving
 from tynx_onnx._training.adapters import ModelHost
 from tynx_onnx._training.choice import choose
 from tynx_onnx._training.encodings import Encoding, find_encodings
 from tynx_onnx._training.flow import Flow
-from tynx_onnx._training.former import newcomers
 from tynx_onnx._training.heads import NewHead
-from tynx_onnx._training.merged import Site, parted, rejoined
+from tynx_onnx._training.merged import parted, rejoined
 from tynx_onnx._training.names import select, unquantised
 from tynx_onnx._training.recompute import BlockPlanner, Recomputing
 from tynx_onnx._training.report import TrainabilityReport, build_report
@@ -115,7 +112,7 @@ class Model(layers.Layer):
         flow = self._flow(imported)
         roles, names = choose(imported, flow, trainable, self._encodings, initializer_names or {})
         self._adopt(imported, roles, names)
-        self._newcomers = newcomers(roles, copies, flow)
+        self._newcomers = former.newcomers(roles, copies, flow)
         self._warn_of_frozen_weights(flow)
 
     def _graph(self, imported: Imported, *, runs: bool) -> OnnxGraph:
@@ -406,54 +403,9 @@ class Model(layers.Layer):
 
     # Storing
 
-    def _changed_roles(self) -> dict[str, str | None]:
-        """The names that an older state may have or lack, and whose value each then had."""
-        names, stored = self._names, self._imported.stored
-        return dict.fromkeys(self._rejoined) | {
-            names[key]: names.get(self._newcomers.get(key) or "")
-            for key, role in self._roles.items()
-            if key in self._newcomers
-            or role.kind == "buffer"
-            or (role.kind == "constant" and not role.held and stored[key].dtype in FLOATS)
-        }
-
-    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
-        """Complete a state that was saved when some tensors had other roles."""
-        self._bound()
-        for name in [name for name in self._rejoined if prefix + name in state]:
-            self._part_again(name, self._rejoined.pop(name))
-        imported, roles = self._imported, dict(self._roles)
-        for key, role in self._roles.items():
-            name, entry = prefix + self._names[key], imported.stored[key]
-            if (
-                role.kind == "constant"
-                and not role.held
-                and entry.dtype in FLOATS
-                and name in state
-            ):
-                roles[key] = Role("buffer", f"{role.reason}, though a loaded state had trained it")
-                self._newcomers[key] = None
-        if roles != self._roles:
-            self._adopt(imported, roles, self._names)
-        if any(prefix + name in state for name in self._state()):
-            for key, source in self._newcomers.items():
-                if key in roles:
-                    name = prefix + self._names.get(source or key, "")
-                    state.setdefault(
-                        prefix + self._names[key], state.get(name, imported.values[key])
-                    )
-
-    def _part_again(self, name: str, site: Site) -> None:
-        """The state had trained one call of a layer apart from another."""
-
-        def change(draft: Imported) -> None:
-            editor = Editor(draft.proto)
-            node = editor.producers[site.result]
-            shared = node.input[site.position]
-            values = as_array(draft.values[shared]).astype(numpy_dtype(draft.stored[shared].dtype))
-            node.input[site.position] = editor.constant(name, values)
-
-        self._edit(change)
+    # `load_state_dict` and `load_checkpoint` look for these.
+    _changed_roles = former.changed_roles
+    _upgrade_state = former.upgrade_state
 
     def save(self, path: str | os.PathLike[str], *, external_data: bool | None = None) -> None:
         """Write the model's graph with its present weights, leaving any old file whole on failure.
