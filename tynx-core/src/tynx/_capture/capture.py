@@ -11,6 +11,7 @@ from tynx._capture import trees
 from tynx._capture.gradients import Backward, outside_sources
 from tynx._capture.patterns import fuse_patterns
 from tynx._capture.program import Program, Value, schedule, used_values
+from tynx._capture.recomputation import recompute_cheap_values
 from tynx._capture.trace import Trace
 from tynx._engine.dispatch import settled
 from tynx._engine.state import current, using
@@ -70,6 +71,8 @@ class Capture:
         if simplify:
             roots = outputs + (backward.outputs if backward else [])
             fuse_patterns(trace.builder, self.device, roots, self.fixed)
+            if backward is None and not trace.defers_autograd:
+                recompute_cheap_values(outputs)
         if backward is not None:
             backward.separate()
             outputs += backward.saved
