@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from onnx import NodeProto, TypeProto, ValueInfoProto, helper
-
 from tynx_onnx._ir import schemas
 from tynx_onnx._ir.dtypes import dtype_code
 from tynx_onnx._ir.graph import OnnxGraph, OnnxNode
+from tynx_onnx._ir.package import NodeProto, TypeProto, ValueInfoProto, helper
 from tynx_onnx._ir.values import Value
 from tynx_onnx._operators._binding import registry
 from tynx_onnx._reading.importing import Importer

@@ -52,7 +52,7 @@ def _problems(node: OnnxNode) -> list[str]:
     lowering = registry.find(node.domain, node.op_type, node.opset)
     if lowering is not None and lowering.by_user:
         return Call(lowering, node).problems
-    if not node.domain and node.opset > schemas.NEWEST_OPSET:
+    if not node.domain and schemas.is_too_new(node.opset):
         return [f"is newer than opset {schemas.NEWEST_OPSET}, the last that is known"]
     if lowering is not None:
         return Call(lowering, node).problems
