@@ -2,6 +2,7 @@
 
 mod kernels;
 mod packing;
+mod quantized;
 mod threads;
 mod views;
 
@@ -94,6 +95,9 @@ pub fn at(x: &Tensor, index: &[usize]) -> f64 {
     unsafe {
         match x.dtype() {
             DType::I64 => *x.ptr::<i64>().offset(offset) as f64,
+            DType::U8 => f64::from(*x.ptr::<u8>().offset(offset)),
+            DType::I8 => f64::from(*x.ptr::<i8>().offset(offset)),
+            DType::I32 => f64::from(*x.ptr::<i32>().offset(offset)),
             _ => f64::from(*x.ptr::<f32>().offset(offset)),
         }
     }

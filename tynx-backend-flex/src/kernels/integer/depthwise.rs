@@ -2,12 +2,10 @@
 
 use std::ops::Range;
 
-use tynx_burn::Result;
-
 use super::image::{Geometry, Image};
 use super::product::Columns;
 use super::sink::Sink;
-use crate::memory::{Block, Scratch};
+use crate::memory::Scratch;
 use crate::simd::MAX_LANES;
 use crate::simd::ints::{Dot, Ints, dotted};
 use crate::threads::{self, parallel_ranges};
@@ -17,18 +15,10 @@ const PIXELS: usize = 7;
 /// A band of padded input rows is about this large, so that it stays in the nearest cache.
 const BAND_BYTES: usize = 28 << 10;
 
-/// `[taps, channels]`, one weight in each word.
-pub fn pack(taps: usize, channels: usize, weight: impl Fn(usize, usize) -> i8) -> Result<Block> {
-    let mut packed = Block::floats(taps * channels)?;
-    for (tap, row) in packed.slice_mut::<i32>().chunks_exact_mut(channels).enumerate() {
-        row.iter_mut().enumerate().for_each(|(channel, out)| *out = weight(channel, tap).into());
-    }
-    Ok(packed)
-}
-
 pub struct Depthwise<'a> {
     pub image: Image,
     pub geometry: Geometry,
+    /// `[taps, channels]`, one in each word.
     pub weights: &'a [f32],
     pub columns: Columns<'a>,
     pub sink: Sink,

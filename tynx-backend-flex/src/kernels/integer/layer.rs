@@ -1,16 +1,15 @@
 //! `conv_integer`, `conv_quantized` and `matmul_quantized`: operands laid out for the kernels.
 
-use std::sync::Arc;
-
 use tynx_burn::{Buffers, DType, Op, Result, Settings, Spec, Specs, Window, bail, ensure};
 
-use super::depthwise::{self, Depthwise};
-use super::image::{Geometry, Image, expect_image, flip_of};
+use super::depthwise::Depthwise;
+use super::filters::{Filters, signing};
+use super::image::{Geometry, Image, expect_image};
 use super::panels::Panels;
 use super::product::{Columns, Product, Rows};
 use super::sink::{Joining, Output, Sink};
+use crate::axis::Axis;
 use crate::memory::{Block, Element};
-use crate::packed::Form;
 use crate::primitives::{Primitive, expect, one};
 use crate::simd::ints::layout;
 use crate::tensor::{Tensor, channels_last};
@@ -83,7 +82,7 @@ impl<const CONV: bool, const SCALED: bool> Primitive for Layer<CONV, SCALED> {
         let dense = |index: usize| inputs.get(index).cloned().map(Tensor::contiguous).transpose();
         let (scales, biases) = (dense(4)?, dense(5)?);
         let (x, weight, zeros) = (&inputs[0], &inputs[1], inputs[3].clone().contiguous()?);
-        let (zeros, flip) = (zeros.memory::<u8>(), flip_of(weight) ^ 128);
+        let (zeros, flip) = (zeros.memory::<u8>(), signing(weight));
         let channels = spec.shape[if CONV { 1 } else { rank - 1 }];
         let zeros: Vec<i32> = match zeros.iter().fold(0, |any, zero| any | (zero ^ flip)) {
             0 => Vec::new(),
@@ -113,23 +112,6 @@ struct Call<'a> {
     x_zero: u8,
     sink: Sink,
     spec: &'a Spec,
-}
-
-/// Reads a tensor of weights as signed, by offset.
-#[derive(Clone, Copy)]
-struct Weights(*const u8, u8);
-
-// SAFETY: the weights are only read.
-unsafe impl Sync for Weights {}
-
-impl Weights {
-    /// # Safety
-    /// The offset must be an element's.
-    #[inline(always)]
-    unsafe fn at(&self, offset: isize) -> i8 {
-        // SAFETY: the caller vouches for it.
-        (unsafe { *self.0.offset(offset) } ^ self.1) as i8
-    }
 }
 
 /// Whole padded images with the channels last, and a word to spare.
@@ -167,29 +149,21 @@ fn readable(
 }
 
 impl Call<'_> {
-    fn weights(&self) -> Weights {
-        Weights(self.weight.ptr(), flip_of(self.weight) ^ 128)
-    }
-
-    fn packed(&self, form: &[isize], pack: impl Fn() -> Result<Block>) -> Result<Arc<Block>> {
-        self.weight.packed(form, &pack)?.map_or_else(|| pack().map(Arc::new), Ok)
-    }
-
     fn conv(&self, window: &Window, groups: usize, columns: Columns) -> Result<()> {
         let Self { x, weight, sink, spec, .. } = *self;
         let geometry = Geometry::new(&x.spec, &weight.shape()[2..], window, spec);
         let Geometry { kernel, strides, dilations, before, output, .. } = geometry;
-        let (image, weights, batch) = (Image::new(x, self.x_zero), self.weights(), x.shape()[0]);
-        let (taps, filter_stride) = (weight.axis(2..weight.rank()), weight.strides[0]);
-        let (channels, (depth, depth_stride)) = (image.channels, weight.dim(1));
+        let (image, batch, depth) = (Image::new(x, self.x_zero), x.shape()[0], weight.shape()[1]);
+        let (channels, taps) = (image.channels, kernel[0] * kernel[1]);
+        let filters = Filters {
+            start: 0,
+            stride: weight.strides[0],
+            taps: weight.axis(2..weight.rank()),
+            channels: weight.dim(1),
+        };
         if depth == 1 && weight.shape()[0] == groups && groups > 1 {
-            // SAFETY: the channel and the tap are the weight's.
-            let element = |channel: usize, tap| unsafe {
-                weights.at(channel as isize * filter_stride + taps.offset(tap))
-            };
-            let packed = self.packed(&[Form::Taps as isize], || {
-                depthwise::pack(taps.len(), channels, element)
-            })?;
+            // SAFETY: the filters are the weight's own axes, one for each channel.
+            let packed = unsafe { filters.taps(weight, channels) }?;
             // SAFETY: the sink is the new result's, whose shape gave the geometry.
             unsafe {
                 Depthwise { image, geometry, weights: packed.slice(), columns, sink }.run(batch)
@@ -199,23 +173,15 @@ impl Call<'_> {
 
         // Without groups or dilation, a row of the window is one run of memory.
         let run = if groups == 1 && dilations[1] == 1 { kernel[1] } else { 1 };
-        let filters = weight.shape()[0] / groups;
         let panels = Panels {
             layout: layout(),
             groups,
-            columns: filters,
-            segments: taps.len() / run,
+            columns: weight.shape()[0] / groups,
+            segments: taps / run,
             segment: run * depth,
         };
-        let packed = self.packed(&[Form::Quads as isize, groups as isize, run as isize], || {
-            let offset =
-                |index: usize| taps.offset(index / depth) + (index % depth) as isize * depth_stride;
-            let offsets: Vec<_> = (0..taps.len() * depth).map(offset).collect();
-            // SAFETY: the filter and the offset within it are the weight's.
-            panels.pack(|group, column, index| unsafe {
-                weights.at((group * filters + column) as isize * filter_stride + offsets[index])
-            })
-        })?;
+        // SAFETY: the filters are the weight's own axes.
+        let packed = unsafe { filters.panels(weight, panels) }?;
 
         let reach = [0, 1].map(|axis| geometry.reach(axis, output[axis]));
         let fits = !geometry.has_padding() && panels.segment.is_multiple_of(4);
@@ -226,7 +192,7 @@ impl Call<'_> {
         let place = |tap: usize| {
             tap / kernel[1] * dilations[0] * row + tap % kernel[1] * dilations[1] * pixel
         };
-        let segments: Vec<_> = (0..taps.len()).step_by(run).map(place).collect();
+        let segments: Vec<_> = (0..taps).step_by(run).map(place).collect();
         let rows = Rows {
             start,
             counts: [batch, output[0], output[1]],
@@ -243,7 +209,7 @@ impl Call<'_> {
     fn matmul(&self, columns: Columns) -> Result<()> {
         let Self { x, weight, sink, spec, .. } = *self;
         let (rank, depth) = (spec.rank(), x.shape()[x.rank() - 1]);
-        let is_matrix = (0..rank - 2).all(|axis| weight.broadcast_stride(axis, rank) == 0);
+        let is_matrix = weight.shape()[..weight.rank() - 2].iter().all(|&size| size == 1);
         let (total, width) = (spec.count() / spec.shape[rank - 1], spec.shape[rank - 1]);
         let height = if is_matrix { total } else { spec.shape[rank - 2] };
 
@@ -253,17 +219,15 @@ impl Call<'_> {
         let copy = readable(&x, image, [1, 1, total], [0; 2], depth.is_multiple_of(4))?;
         let panels =
             Panels { layout: layout(), groups: 1, columns: width, segments: 1, segment: depth };
-        let (row, weights) = (depth * 4 / panels.layout.per_word, self.weights());
-        let whole = weight.clone().expand(&[&spec.shape[..rank - 2], &[depth, width]].concat());
-        let (entries, steps) =
-            (whole.axis(0..rank - 2), [whole.strides[rank - 2], whole.strides[rank - 1]]);
-
-        let pack = |entry| {
-            let start = entries.offset(entry);
-            // SAFETY: the entry, the column and the index are the weight's.
-            panels.pack(|_, column, index| unsafe {
-                weights.at(start + index as isize * steps[0] + column as isize * steps[1])
-            })
+        let row = depth * 4 / panels.layout.per_word;
+        let entries = Axis::new(
+            (0..rank - 2).map(|axis| (spec.shape[axis], weight.broadcast_stride(axis, rank))),
+        );
+        let filters = |entry| Filters {
+            start: entries.offset(entry),
+            stride: weight.strides[weight.rank() - 1],
+            taps: Axis::strided(1, 1),
+            channels: weight.dim(weight.rank() - 2),
         };
         let multiply = |entry: usize, packed: &Block| {
             let start =
@@ -277,17 +241,20 @@ impl Call<'_> {
             };
         };
         if is_matrix {
-            multiply(0, &*self.packed(&[Form::Quads as isize], || pack(0))?);
+            // SAFETY: the filters are the weight's last two axes, and any others are of size 1.
+            multiply(0, &*unsafe { filters(0).panels(weight, panels) }?);
             return Ok(());
         }
         let count = total / height;
         let cost = if count < threads::count() { 0 } else { depth * width * (1 + height / 32) };
         parallel_ranges(count, cost, |entries| {
             for entry in entries {
+                // SAFETY: the filters are the last two axes of one of the weight's matrices.
+                let packed = unsafe { filters(entry).pack(weight, &panels) };
                 // Tasks return nothing, so a failure unwinds to the guard, which raises it as it is.
                 multiply(
                     entry,
-                    &pack(entry).unwrap_or_else(|error| std::panic::resume_unwind(Box::new(error))),
+                    &packed.unwrap_or_else(|error| std::panic::resume_unwind(Box::new(error))),
                 );
             }
         });

@@ -2,6 +2,7 @@
 
 pub mod codes;
 mod depthwise;
+mod filters;
 mod image;
 pub mod layer;
 mod panels;

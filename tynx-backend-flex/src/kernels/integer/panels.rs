@@ -90,4 +90,14 @@ impl Panels {
         });
         Ok(packed)
     }
+
+    /// The weight that [`Panels::pack`] was given for this place.
+    pub fn element(&self, packed: &Block, group: usize, column: usize, index: usize) -> i8 {
+        let Layout { lanes, per_word, .. } = self.layout;
+        let span = self.span(((column / lanes + 1) * self.count() - 1) / self.vectors());
+        let (segment, at) = (index / self.segment, index % self.segment);
+        let word = (segment * self.segment_words() + at / per_word) * span.len() * lanes;
+        let place = self.start(group, span.start) + word + column - span.start * lanes;
+        (packed.slice::<u32>()[place] >> (at % per_word * 32 / per_word)) as i8
+    }
 }
