@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from benchmarks import eager, inference, quantized, training
+from benchmarks import eager, inference, quantized, sizes, training
 from benchmarks.measure import Row
 
 
@@ -34,6 +34,7 @@ ROWS = [
     _onnx("silero-vad", None, inference.run, "silero-vad", 1),
     *quantized.ROWS,
     *eager.ROWS,
+    *sizes.ROWS,
     Row(
         "eager-chain",
         partial(inference.eager_chain, "tynx"),

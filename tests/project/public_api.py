@@ -1,6 +1,7 @@
 """The public names and their signatures. Run this file to add new ones to `public_api.txt`."""
 
 import argparse
+import enum
 import importlib
 import inspect
 import typing
@@ -15,7 +16,8 @@ ROOTS = ["tynx", "tynx.backend", "tynx.testing", "tynx_rl", *(f"tynx.extend{m}" 
 
 
 def _parameters(function):
-    if typing.get_origin(function):  # Whether an alias has a signature depends on the Python.
+    # The signatures of aliases and enumerations are Python's, and change with its version.
+    if typing.get_origin(function) or isinstance(function, enum.EnumType):
         return []
     try:
         parameters = inspect.signature(function).parameters.values()

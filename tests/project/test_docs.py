@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from support.pages import blocks_of
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# A block that needs what this test lacks opens with ```python title="sketch".
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def code_of(page):
-    return "\n".join(BLOCK.findall(page.read_text(encoding="utf-8")))
+    return "\n".join(blocks_of(page))
 
 
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)

@@ -39,9 +39,10 @@ impl Filters {
     unsafe fn reader(&self, weight: &Tensor) -> impl Fn(usize, usize) -> i8 + Sync {
         let (start, flip, stride) = (SyncPtr(weight.ptr::<u8>()), signing(weight), self.stride);
         let offsets = self.offsets();
-        // SAFETY: the caller vouches for the place.
         move |column, index| {
-            (unsafe { *start.at(column as isize * stride + offsets[index]) } ^ flip) as i8
+            // SAFETY: the caller vouches for the place.
+            let code = unsafe { *start.at(column as isize * stride + offsets[index]) };
+            (code ^ flip) as i8
         }
     }
 
