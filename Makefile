@@ -38,6 +38,7 @@ ELSEWHERE := models wgpu burn install libraries
 # A file's tests share its fixtures, so each file stays with one worker.
 WORKERS ?= 2
 PYTEST := -m pytest -n $(WORKERS) --dist loadfile
+CARGO_TEST := PYO3_PYTHON=$(abspath $(BIN))/python PYO3_BUILD_EXTENSION_MODULE=1 cargo test --release --locked
 QUICK_BUILD := opt-level=0 codegen-units=64 overflow-checks=true
 BACKENDS ?= flex wgpu
 ARCHES ?= x86_64 aarch64
@@ -55,8 +56,7 @@ test: $(VENV)/test.done $(if $(ARGS),,test-rust)
 
 # The wheel's dependencies are reused, and flex itself builds quickly and checks for overflow.
 test-rust: $(VENV)/flex.done
-	PYO3_PYTHON=$(abspath $(BIN))/python PYO3_BUILD_EXTENSION_MODULE=1 \
-	cargo test --release --locked --package tynx-backend-flex \
+	$(CARGO_TEST) --package tynx-backend-flex \
 	    $(addprefix --config=profile.release.package.tynx-backend-flex.,$(QUICK_BUILD)) $(ARGS)
 
 test-models: $(PEERS)/tynx.done
@@ -70,6 +70,7 @@ test-libraries: $(LIBRARIES)/torch.done
 	$(LIBRARIES_WITH_TORCH) -m pytest tests/libraries/test_programs.py -k torch $(ARGS)
 
 test-wgpu: $(VENV)/test.done $(VENV)/wgpu.done
+	$(CARGO_TEST) --package tynx-backend-wgpu
 	$(BIN)/python -m pytest tests/wgpu $(ARGS)
 
 test-burn test-install: test-%: $(VENV)/test.done
