@@ -110,7 +110,7 @@ def _is_recalled(imported: Imported, flow: Flow, first: OnnxNode, later: OnnxNod
         if ours != theirs and not (theirs.startswith(UNTIED) and ours in stored):
             return False
     arrays = [[as_array(imported.values[name]) for name in pair] for pair in pairs]
-    if not all(np.array_equal(*pair) for pair in arrays):
+    if not all(np.array_equal(ours, theirs) for ours, theirs in arrays):
         return False
     # PyTorch records the second call of "/block/norm" as "/block/norm_1" or "/block_1/norm".
     numbered = "".join(rf"/{re.escape(part)}(_\d+)?" for part in first.name.split("/")[1:])
