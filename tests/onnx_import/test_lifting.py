@@ -9,13 +9,18 @@ from support.small_models import assert_same, ints, mlp, model, node, normal, or
 
 NUMBERS = {"zero": ints(0), "one": ints(1), "first": np.int64(0), "w": normal(4, 2)}
 NUMBERS |= {"starts": ints(0, 1, 0), "ends": ints(1, 3, 4), "blank": normal(1, 3, 4)}
-NUMBERS |= {"row": ints([[0, 1]]), "new": normal(1, 1, 4), "two": ints(2)}
+NUMBERS |= {"row": ints([[0, 1]]), "new": normal(1, 1, 4), "two": ints(2), "order": ints([2, 0])}
 PICK = node("Slice", "x one two one", "a")
 ONE_SAMPLE = {
     "a slice to 1": [node("Slice", "x starts ends", "y")],
     "a scatter": [PICK, node("Tanh", "a", "b"), node("ScatterND", "x row b", "y")],
     "a scatter into a constant": [PICK, node("ScatterND", "blank row a", "y")],
     "a scatter of a constant": [node("ScatterND", "x row new", "y")],
+    "a gather from sample 0": [node("GatherND", "x row", "y")],
+    "a gather from flat samples": [
+        node("Flatten", "x", "a", axis=2),
+        node("Gather", "a order", "y"),
+    ],
     "a squeeze": [
         *(PICK, node("Squeeze", "a", "b"), node("MatMul", "b w", "c")),
         *(node("Softmax", "c", "d", axis=0), node("Unsqueeze", "d zero", "y")),
@@ -68,7 +73,7 @@ def test_a_fixed_length_becomes_dynamic(batch, tmp_path):
         ids = np.arange(length)[None] * 5 % 9
         expected = ort_run(attention(length), {"ids": ids})
         if batch:
-            ids, expected = np.vstack([ids, ids]), [np.vstack([y, y]) for y in expected]
+            ids, expected = np.vstack([ids] * 3), [np.vstack([y] * 3) for y in expected]
         assert_same(list(loaded(ids).values()), expected, 1e-4)
         assert_same(ort_run(tmp_path / "any.onnx", {"ids": ids}), expected, 1e-4)
 

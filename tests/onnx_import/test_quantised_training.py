@@ -211,3 +211,12 @@ def test_a_new_head_learns_beyond_the_old_ranges_and_is_saved_in_int8(quantised,
     assert_within_a_step(loaded(x), ort_run(tmp_path / "tuned.onnx", {"x": x})[0])
     stored = {t.name: t.data_type for t in onnx.load(tmp_path / "tuned.onnx").graph.initializer}
     assert stored[loaded.onnx_names["fc.weight"]] == onnx.TensorProto.INT8
+
+
+def test_the_report_says_which_floats_a_frozen_file_can_train(quantised):
+    with pytest.warns(UserWarning, match="are quantised"):
+        loaded = tynx.load(quantised[0], trainable="auto")
+    if (y := loaded(quantised[2])).requires_grad:
+        y.sum().backward()
+    reached = {name for name, p in loaded.named_parameters() if p.grad is not None}
+    assert set(loaded.trainability_report().outputs["y"]) == reached

@@ -50,6 +50,7 @@ def lift_sequence(draft: Imported) -> None:
         for axis in lifter.varying(value.name) if len(sizes_in_file) else ():
             is_plain = sizes_in_file[axis].dim_value == length
             sizes_in_file[axis].dim_param = "sequence" if is_plain else f"{value.name}_{axis}"
+    lifter.editor.prune()
     lifter.editor.forget_shapes()
 
 
@@ -71,7 +72,8 @@ class _Lifter:
         self._planner.instruction(node).run(self.long)
         repairs: dict[str, Callable[[OnnxNode, NodeProto], None]] = {
             "Reshape": self._reshape,
-            "Gather": self._last_token,
+            "Gather": self._gather,
+            "GatherND": self._cut_positions,
             "Expand": self._expand,
             **dict.fromkeys(_BROADCASTING, self._cut_operands),
         }
@@ -105,7 +107,8 @@ class _Lifter:
     def _set_entries(self, node: OnnxNode, site: NodeProto, sizes: dict[int, str]) -> None:
         """Replace these entries of the node's list of sizes, where it has them as plain numbers."""
         long, short = (as_numbers(values[node.inputs[1]]) for values in (self.long, self.short))
-        if not any(long[at] == short[at] > 1 for at in sizes):
+        sizes = {at: name for at, name in sizes.items() if long[at] == short[at] > 1}
+        if not sizes:
             return
         pieces = [
             sizes.get(at) or self._add(site, "Gather", [node.inputs[1], self._constant([at])])
@@ -132,37 +135,52 @@ class _Lifter:
                 if shares.get(at, size) % length == 0
             ]
             whole = [at for at in fits if shares.get(at, after[at]) % before[axis] == 0]
-            wanted = self._length()
+            wanted = _shape(self.long[self._sequence_input()])[1]
             exact = [at for at in fits if after[at] == wanted]
             if not whole and len(exact) != 1:
                 raise ValueError("it splits the sequence into parts of fixed sizes")
             at = (whole or exact)[0]
-            share = shares.get(at, after[at])
-            scaled = self._add(
-                site,
-                "Mul",
-                [self._size(site, node.inputs[0], axis), sizes.get(at) or self._constant([share])],
+            # An axis may hold the batch as well, so scale by the sequence itself where that fits.
+            name, along, full = node.inputs[0], axis, before[axis]
+            if before[axis] * (wanted // 2) == short[axis] * wanted:
+                name, along, full = self._sequence_input(), 1, wanted
+            entry = sizes.get(at) or self._add(
+                site, "Gather", [node.inputs[1], self._constant([at])]
             )
-            sizes[at] = self._add(site, "Div", [scaled, self._constant([before[axis]])])
-            shares[at] = max(share // before[axis], 1)
+            scaled = self._add(site, "Mul", [entry, self._size(site, name, along)])
+            sizes[at] = self._add(site, "Div", [scaled, self._constant([full])])
+            shares[at] = max(shares.get(at, after[at]) // full, 1)
         self._set_entries(node, site, sizes)
 
-    def _length(self) -> int:
-        names = (value.name for value in self.editor.graph.input)
-        return next(_shape(self.long[name])[1] for name in names if self.varying(name))
+    def _sequence_input(self) -> str:
+        return next(value.name for value in self.editor.graph.input if self.varying(value.name))
 
     def _expand(self, node: OnnxNode, site: NodeProto) -> None:
         offset = len(as_numbers(self.long[node.inputs[1]])) - len(_shape(self.long[node.inputs[0]]))
         axes = [axis for axis in self.varying(node.inputs[0]) if axis + offset >= 0]
         self._set_entries(node, site, {axis + offset: self._constant([1]) for axis in axes})
 
-    def _last_token(self, node: OnnxNode, site: NodeProto) -> None:
+    def _cut_positions(self, node: OnnxNode, site: NodeProto) -> None:
+        """Indices that list every position list those that there are."""
+        data, indices = node.inputs[0], node.inputs[1]
+        if self.varying(indices):
+            return
+        for axis in self.varying(data)[:1]:
+            length, shape = _shape(self.long[data])[axis], _shape(self.long[indices])
+            listing = [at for at, size in enumerate(shape) if size == length]
+            for at in listing[:1] if node.op_type == "GatherND" else listing[-1:]:
+                bounds = [self._constant([0]), self._size(site, data, axis), self._constant([at])]
+                site.input[1] = self._add(site, "Slice", [indices, *bounds])
+
+    def _gather(self, node: OnnxNode, site: NodeProto) -> None:
         shape, indices = _shape(self.long[node.inputs[0]]), self.long[node.inputs[1]]
         axis = node.attributes.get("axis", 0) % len(shape)
         if axis in self.varying(node.inputs[0]) and isinstance(indices, Known):
             array = as_array(indices)
             if array.size == 1 and array.item() == shape[axis] - 1:
                 site.input[1] = self._constant(np.full(array.shape, -1), array.dtype)
+        if axis in self.varying(node.inputs[0]):
+            self._cut_positions(node, site)
 
     def _cut_operands(self, node: OnnxNode, site: NodeProto) -> None:
         # Axes count from the end here, as broadcasting lines them up.

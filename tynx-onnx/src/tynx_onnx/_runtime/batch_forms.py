@@ -56,8 +56,19 @@ def forms(
     elif node.op_type == "Unsqueeze" and is_stacked and (added := listed(1, "axes")):
         axes = [axis % (len(shapes[0]) + len(added)) for axis in added]
         yield along([axis for axis in axes if axis] if 0 in axes else [axis + 1 for axis in axes])
-    elif node.op_type == "Gather" and not is_stacked and listed(1, "") in ([0], [-1]):
-        yield Step("Identity", [0], {})
+    elif node.op_type == "Gather" and not is_stacked and not attributes.get("axis"):
+        if listed(1, "") in ([0], [-1]):
+            yield Step("Identity", [0], {})
+        if shapes[1][:1] == (1,) and not is_batched[1]:  # `x[sample, positions]`, on a flat `x`.
+            sizes = Step("Concat", [BATCH, np.array([-1, *shapes[0][1:]], np.int64)], {"axis": 0})
+            positions = Step("Gather", [1, np.array(0, np.int64)], {})
+            yield Step("Gather", [Step("Reshape", [0, sizes], {}), positions], {"axis": 1})
+    elif node.op_type == "GatherND" and (indices := constant(1)) is not None:
+        if indices.ndim > 1 and indices.shape[0] == 1 < indices.shape[-1]:
+            moved = Step("Transpose", [0], {"perm": [*range(1, len(shapes[0])), 0]})
+            picked = Step("GatherND", [moved, indices[0, ..., 1:]], {})
+            last = indices.ndim - 2 + len(shapes[0]) - indices.shape[-1]
+            yield Step("Transpose", [picked], {"perm": [last, *range(last)]})
     elif node.op_type == "Slice" and (ends := listed(2, "ends")):
         axes = listed(3, "axes") or list(range(len(ends)))
         if is_stacked and node.opset >= 10:

@@ -103,6 +103,8 @@ def _edges(node: OnnxNode) -> Iterator[Edge]:
         is_float = _may_be_float(node.domain, node.op_type, node.opset, index)
         if node.op_type == "Cast":
             is_float = node.attributes.get("to") in _FLOAT_CODES
+        if node.op_type == "DynamicQuantizeLinear":
+            is_float = index == 0  # Its scale is measured, not differentiated.
         for position, source in enumerate(node.inputs):
             if (node.op_type, position) not in _SHAPE_ONLY:
                 passes = lowering is None or lowering.passes_gradient(position)
