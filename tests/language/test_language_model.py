@@ -253,7 +253,8 @@ def test_adapters_train_and_are_saved_with_the_4_bit_weights(folders, tmp_path):
     assert b"MatMulNBits" in (tmp_path / "tuned" / "model.onnx").read_bytes()
 
 
-@pytest.mark.parametrize("form", ["genai", "merged", "two files"])
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("form", ["genai", "4-bit", "merged", "two files"])
 def test_a_saved_folder_has_the_same_files(folders, form, tmp_path):
     LanguageModel(folders[form]).save(tmp_path)
     written, given = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 from numbers import Integral
@@ -259,7 +260,10 @@ class LanguageModel(Module):
             model.save(target / name)
         elif source is not None:  # A Session's weights are still those of its files.
             for path in filter(None, [source.model_file, source.continuation_file]):
-                Model(path, ()).save(target / path.relative_to(source.path))
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "some weights of .* cannot be trained")
+                    copy = Model(path, ())
+                copy.save(target / path.relative_to(source.path))
         if source is not None:
             source.copy_companions(target)
 
