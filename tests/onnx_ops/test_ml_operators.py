@@ -11,7 +11,7 @@ ML = "ai.onnx.ml"
 TRANSFORMS = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO"]
 MODES = [f"BRANCH_{name}" for name in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ")]
 SPLITS = [-np.inf, -1.0, 0.0, 0.5, np.inf]
-ROWS = np.random.default_rng(0).choice(f32([*SPLITS, np.nan, 0.25, 2]), (99, 3))
+ROWS = np.random.default_rng(0).choice(f32([*SPLITS, np.nan, 0.25, 2]), (299, 3))
 WORDS = np.array(["b", "zz", "a"], object)
 
 
@@ -55,7 +55,9 @@ CASES = [
         for seed, how in enumerate(["SUM", "AVERAGE", "MIN", "MAX"])
     ),
     regressor(ROWS.astype(np.float64)),
-    regressor(post_transform="PROBIT", **trees("target", [0], least=0)),
+    regressor(
+        post_transform="PROBIT", aggregate_function="AVERAGE", **trees("target", [0], least=0)
+    ),
     *(
         node(
             "TreeEnsembleClassifier",

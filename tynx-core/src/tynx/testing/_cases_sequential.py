@@ -41,7 +41,13 @@ def _suppress_boxes(name: str, draw: Source) -> Iterator[Case]:
 
 
 def _forest(name: str, draw: Source) -> Iterator[Case]:
-    for rows, trees, width, targets in ((1, 11, 1, 1), (37, 3, 1, 3), (16, 2, 4, 4)):
+    for rows, trees, width, targets in (
+        (1, 11, 1, 1),
+        (37, 3, 1, 3),
+        (16, 2, 4, 4),
+        (140, 3, 1, 2),
+        (130, 2, 2, 3),
+    ):
         # Each tree has three branches, numbered as a heap, and four leaves.
         at = np.arange(7 * trees)
         is_leaf = at % 7 >= 3
