@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from tynx import nn as nn
     from tynx import onnx as onnx
     from tynx import optim as optim
+    from tynx import ort as ort
     from tynx import profiler as profiler
     from tynx import random as random
     from tynx import serialization as serialization
@@ -183,6 +184,7 @@ _LAZY = {
     "multiprocessing": None,
     "nn": None,
     "onnx": None,
+    "ort": None,
     "optim": None,
     "polar": "tynx._complex",
     "profiler": None,

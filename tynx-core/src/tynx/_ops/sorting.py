@@ -22,6 +22,7 @@ from tynx._primitives.checks import replaced
 from tynx._primitives.elementwise import keep_where
 from tynx._primitives.indexing import gather, index_add, scatter, take
 from tynx._primitives.movement import reshape, slice_axis
+from tynx._primitives.selection import top_k
 from tynx._primitives.sources import filled, zeros_as
 
 
@@ -57,7 +58,7 @@ def topk(
         raise ShapeError(f"topk: expected a k from 0 to {x.shape[axis]}, got {k}")
     if not input.shape:
         return sort(input)
-    order = slice_axis(argsort(x, axis, largest), axis, 0, as_size(k))
+    order = top_k(ordered(x).detach(), k=as_size(k), axis=axis, descending=bool(largest))
     return ValuesAndIndices(gather(x, order, axis=axis), order)
 
 
