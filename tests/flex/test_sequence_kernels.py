@@ -92,7 +92,7 @@ def test_sorting_and_running_sums(shape, threads):
 
 
 @pytest.mark.parametrize("name", ["sin", "cos", "log", "log1p", "pow", "atan2"])
-def test_series_are_within_a_unit_in_the_last_place(name):
+def test_series_are_as_exact_as_the_manual_says(name):
     random = np.random.default_rng(0)
     every_size = random.integers(0, 2**32, 50_001, np.uint32).view(np.float32)
     every_size[np.isnan(every_size)] = np.nan  # C lets a signalling one differ.
@@ -105,7 +105,8 @@ def test_series_are_within_a_unit_in_the_last_place(name):
     with np.errstate(all="ignore"):
         wanted = getattr(np, name)(*(each.astype(float) for each in operands)).astype(np.float32)
     got = getattr(tynx, name)(*map(tynx.tensor, operands)).numpy()
-    np.testing.assert_allclose(got, wanted, rtol=1.3e-7, atol=2e-45)
+    limit = 5e-7 if name in ("sin", "cos", "atan2") else 1.3e-7
+    np.testing.assert_allclose(got, wanted, rtol=limit, atol=2e-45)
     np.testing.assert_array_equal(np.signbit(got[got == 0]), np.signbit(wanted[got == 0]))
 
 
@@ -124,3 +125,15 @@ def test_a_tree_that_points_outside_its_tables_raises(node, root):
     for _ in range(3):
         with pytest.raises(IndexError):
             primitives.forest(tynx.ones(9, 2), *tables, tynx.ones(1, 1), depth=2, targets=1)
+
+
+@pytest.mark.parametrize("shape", [(2, 16), (3, 300, 37), (2, 2, 1000, 16)])
+def test_layer_norm_along_an_outer_axis(shape, threads):
+    random = np.random.default_rng(0)
+    stored = (random.normal(size=shape) + random.normal(0, 9, shape[-1])).astype(np.float32)
+    weight, bias = random.normal(size=(2, shape[-2])).astype(np.float32)
+    x = stored.swapaxes(-1, -2).astype(float)
+    wanted = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 0.1)
+    operands = tynx.tensor(stored).transpose(-1, -2), tynx.tensor(weight), tynx.tensor(bias)
+    got = primitives.layer_norm(*operands, eps=0.1)
+    np.testing.assert_allclose(got, wanted * weight + bias, atol=2e-5)

@@ -84,6 +84,8 @@ pub unsafe fn copy_run<T: Copy>(
         match (from_step, to_step) {
             (1, 1) if len > 4 => from.copy_to_nonoverlapping(to, len),
             (0, 1) => std::slice::from_raw_parts_mut(to, len).fill(*from),
+            // With a constant step the loop vectorises.
+            (2, 1) => (0..len).for_each(|i| *to.add(i) = *from.add(2 * i)),
             _ => (0..len as isize)
                 .for_each(|i| *to.offset(i * to_step) = *from.offset(i * from_step)),
         }
@@ -115,6 +117,12 @@ unsafe fn copy_rows<T: Element>(
                 (height.min(rows.0 - row), rows.1, rows.2),
                 (width.min(columns.0 - column), columns.1, columns.2),
             ];
+            if let [(count, 1, 2), (2, 0, 1)] = loops {
+                // Nearest-neighbour upsampling: each element twice.
+                // SAFETY: these are the lines of the piece, and no other task has it.
+                (0..count).for_each(|i| unsafe { *to.cast::<[T; 2]>().add(i) = [*from.add(i); 2] });
+                continue;
+            }
             // A loop over a very short row is all overhead.
             if width < 8 && height > width {
                 loops.reverse();

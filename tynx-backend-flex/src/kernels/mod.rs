@@ -3,6 +3,7 @@
 pub mod adam;
 pub mod attention;
 pub mod blocks;
+mod columns;
 pub mod concat;
 pub mod conv;
 pub mod copy;

@@ -203,8 +203,11 @@ fn moments<V: Simd>(row: &[f32], eps: f32) -> (V, V) {
 }
 
 pub fn layer_norm([x, weight, bias]: [Tensor; 3], eps: f32) -> Result<Tensor> {
-    let (x, weight, bias) = (x.contiguous()?, weight.contiguous()?, bias.contiguous()?);
-    let width = weight.spec.count();
+    let (weight, bias) = (weight.contiguous()?, bias.contiguous()?);
+    if let Some(order) = super::columns::order_of(&x) {
+        return super::columns::layer_norm(&x, &order, [weight.memory(), bias.memory()], eps);
+    }
+    let (x, width) = (x.contiguous()?, weight.spec.count());
     let mut result = Tensor::empty(&x.spec)?;
     parallel_rows(result.memory_mut(), width, 3, |first, out| {
         normalize_rows(&x.memory()[first * width..], weight.memory(), bias.memory(), eps, out);

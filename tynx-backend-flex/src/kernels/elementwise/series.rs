@@ -1,37 +1,49 @@
 //! Trigonometry, logarithms and powers as series without branches, which the compiler vectorises.
 //!
-//! They work in float64, so that a result is the correctly rounded one or its neighbour. Each has
-//! a domain, outside which the standard library answers.
+//! Those that work in float64 give the correctly rounded result or its neighbour. Each has a domain,
+//! outside which the standard library answers.
 
-use std::f64::consts::{FRAC_1_PI, FRAC_PI_2, FRAC_PI_4, LN_2, LOG2_E, PI};
+use std::f64::consts::{FRAC_1_PI, LN_2, LOG2_E, PI};
 
 use crate::simd::Simd;
 
 /// Adding this rounds to an integer, which is left in the low bits.
 const ROUNDER: f64 = (3u64 << 51) as f64;
-/// π in two parts. The first has so few bits that its product with a count of turns is exact.
-const PI_HIGH: f64 = std::f32::consts::PI as f64;
-const PI_LOW: f64 = PI - PI_HIGH + 1.2246467991473532e-16;
+
+/// The instruction sets with wide vectors have a fused multiply-add, which elsewhere is a call.
+const fn fuses<V: Simd>() -> bool {
+    V::LANES >= 8
+}
 
 #[inline(always)]
 fn polynomial<V: Simd, const N: usize>(x: f64, highest_first: [f64; N]) -> f64 {
     let mut sum = highest_first[0];
     for coefficient in &highest_first[1..] {
-        // The instruction sets with wide vectors have a fused multiply-add, which elsewhere is a call.
-        sum = if V::LANES >= 8 { sum.mul_add(x, *coefficient) } else { sum * x + coefficient };
+        sum = if fuses::<V>() { sum.mul_add(x, *coefficient) } else { sum * x + coefficient };
     }
     sum
 }
 
+/// `x + x³ p(x²)`.
+#[inline(always)]
+fn odd_series<V: Simd, const N: usize>(x: f32, highest_first: [f32; N]) -> f32 {
+    let mul_add = |a: f32, b: f32, c: f32| if fuses::<V>() { a.mul_add(b, c) } else { a * b + c };
+    let mut sum = highest_first[0];
+    for &coefficient in &highest_first[1..] {
+        sum = mul_add(sum, x * x, coefficient);
+    }
+    mul_add(sum, x * x * x, x)
+}
+
 #[inline(always)]
 pub fn is_angle(x: f32) -> bool {
-    x.abs() < 1e8 && x != 0.0
+    (x.abs() < 1e5) & (x != 0.0)
 }
 
 /// `sin(x + shift π)`.
 #[inline(always)]
-pub fn sine<V: Simd>(x: f32, shift: f64) -> f32 {
-    const TERMS: [f64; 6] = [
+pub fn sine<V: Simd>(x: f32, shift: f32) -> f32 {
+    const TERMS: [f32; 6] = [
         1.0 / 6227020800.0,
         -1.0 / 39916800.0,
         1.0 / 362880.0,
@@ -39,11 +51,21 @@ pub fn sine<V: Simd>(x: f32, shift: f64) -> f32 {
         1.0 / 120.0,
         -1.0 / 6.0,
     ];
-    let biased = f64::from(x) * FRAC_1_PI + shift + ROUNDER;
-    let turns = biased - ROUNDER - shift;
-    let r = f64::from(x) - turns * PI_HIGH - turns * PI_LOW;
-    let value = r + r * r * r * polynomial::<V, _>(r * r, TERMS);
-    f64::from_bits(value.to_bits() ^ biased.to_bits() << 63) as f32
+    const TO_INTEGER: f32 = (3 << 22) as f32;
+    // π in three parts, each the rest of those before it.
+    const HIGH: f32 = PI as f32;
+    const MIDDLE: f32 = (PI - HIGH as f64) as f32;
+    const LOW: f32 = (PI - HIGH as f64 - MIDDLE as f64 + 1.2246467991473532e-16) as f32;
+    let biased = x * FRAC_1_PI as f32 + shift + TO_INTEGER;
+    let turns = biased - TO_INTEGER - shift;
+    let r = match fuses::<V>() {
+        true => turns.mul_add(-LOW, turns.mul_add(-MIDDLE, turns.mul_add(-HIGH, x))),
+        false => {
+            let (x, turns) = (f64::from(x), f64::from(turns));
+            (x - turns * f64::from(HIGH) - turns * (f64::from(MIDDLE) + f64::from(LOW))) as f32
+        }
+    };
+    f32::from_bits(odd_series::<V, _>(r, TERMS).to_bits() ^ biased.to_bits() << 31)
 }
 
 #[inline(always)]
@@ -82,24 +104,16 @@ pub fn logarithm_past_one<V: Simd>(x: f32) -> f32 {
 
 #[inline(always)]
 pub fn has_direction(y: f32, x: f32) -> bool {
-    y.is_finite() & x.is_finite() & ((y != 0.0) | (x != 0.0))
+    (1e-30..1e30).contains(&(y.abs() + x.abs()))
 }
 
 /// `atan2(y, x)`.
 #[inline(always)]
 pub fn angle<V: Simd>(y: f32, x: f32) -> f32 {
-    const TERMS: [f64; 9] = [
-        1.0 / 17.0,
-        -1.0 / 15.0,
-        1.0 / 13.0,
-        -1.0 / 11.0,
-        1.0 / 9.0,
-        -1.0 / 7.0,
-        0.2,
-        -1.0 / 3.0,
-        1.0,
-    ];
-    let (rise, run) = (f64::from(y.abs()), f64::from(x.abs()));
+    use std::f32::consts::{FRAC_PI_2, FRAC_PI_4, PI};
+    const TERMS: [f32; 7] =
+        [-1.0 / 15.0, 1.0 / 13.0, -1.0 / 11.0, 1.0 / 9.0, -1.0 / 7.0, 0.2, -1.0 / 3.0];
+    let (rise, run) = (y.abs(), x.abs());
     let (less, more) = if rise > run { (run, rise) } else { (rise, run) };
     // Past tan(π/8), the angle is measured from the diagonal.
     let (over, under, base) = if less > 0.4142 * more {
@@ -107,10 +121,9 @@ pub fn angle<V: Simd>(y: f32, x: f32) -> f32 {
     } else {
         (less, more, 0.0)
     };
-    let t = over / under;
-    let octant = base + t * polynomial::<V, _>(t * t, TERMS);
+    let octant = base + odd_series::<V, _>(over / under, TERMS);
     let quadrant = if rise > run { FRAC_PI_2 - octant } else { octant };
-    ((if x < 0.0 { PI - quadrant } else { quadrant }) as f32).copysign(y)
+    (if x < 0.0 { PI - quadrant } else { quadrant }).copysign(y)
 }
 
 /// For a positive base and a finite exponent.
