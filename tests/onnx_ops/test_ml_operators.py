@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import tynx
-from support.single_nodes import Node, assert_close, f32, floats, i64
+from support.single_nodes import Node, assert_close, f32, floats, i64, run_in_onnx_runtime
 
 ML = "ai.onnx.ml"
 TRANSFORMS = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO"]
@@ -141,6 +141,24 @@ def test_a_binary_label_is_that_of_the_greater_score(tables):
     case = node("TreeEnsembleClassifier", ROWS, **settings, **tables)
     scores = case.in_onnx_runtime()[1]
     case.assert_gives([scores.argmax(1), scores])
+
+
+@pytest.mark.parametrize(
+    "labels", [{"classlabels_int64s": [4, 2, 9]}, {"classlabels_strings": list("cab")}]
+)
+def test_labels_and_dicts_from_every_kind_of_call(labels):
+    model, feed = node(
+        "TreeEnsembleClassifier", ROWS, outputs=2, **labels, **trees("class", [0, 1, 2])
+    ).model(1)
+    model.graph.node.append(helper.make_node("Identity", ["y0"], ["label"]))
+    model.graph.node.append(helper.make_node("ZipMap", ["y1"], ["dicts"], domain=ML, **labels))
+    model.graph.output[0].name, model.graph.output[1].name = "label", "dicts"
+    session, (label, dicts) = tynx.Session(model), run_in_onnx_runtime(model, feed)
+    for rows in (slice(None), slice(1), slice(1), slice(0)):
+        called = session(tynx.tensor(ROWS[rows]))
+        for got in (session.run(None, {"x0": ROWS[rows]}), [called["label"], called["dicts"]]):
+            assert got[0].tolist() == label[rows].tolist()
+            assert got[1] == [pytest.approx(row, abs=1e-6) for row in dicts[rows]]
 
 
 def test_trees_run_on_a_backend_without_their_kernel():

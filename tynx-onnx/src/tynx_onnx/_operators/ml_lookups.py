@@ -42,7 +42,8 @@ def _mapped(
         raise ValueError(f"expected a value for each of {len(keys)} keys, got {len(values)}")
     table = ctx.remembered(lambda: np.array([*values, default], dtype), ("values", dtype))
     is_first = ctx.node.op_type == "LabelEncoder" and ctx.opset > 1
-    return np.reshape(table[_positions(ctx, x.reshape(-1), keys, is_first)], x.shape)
+    found: NDArray[Any] = table[_positions(ctx, x.reshape(-1), keys, is_first)]
+    return found.reshape(x.shape)
 
 
 @lowers("CategoryMapper", domain=ML, eager=True)
