@@ -190,9 +190,7 @@ unsafe fn apply_with<V: Simd>(
             Binary::Maximum | Binary::BitwiseOr => vectors!(|a, b| a.maximum(b)),
             Binary::Minimum => vectors!(|a, b| a.minimum(b)),
             Binary::BitwiseXor => vectors!(|a, b| (a - b).abs()),
-            Binary::Atan2 => {
-                series!(|a, b| series::has_direction(a, b), series::angle::<V>(a, b), a.atan2(b))
-            }
+            Binary::Atan2 => vectors!(|a, b| series::angle(a, b)),
             Binary::Pow => {
                 // SAFETY: the second operand has `len` elements, and this is not used past a write.
                 let exponents = unsafe { std::slice::from_raw_parts(operands[1], len) };

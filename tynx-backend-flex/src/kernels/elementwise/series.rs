@@ -102,28 +102,25 @@ pub fn logarithm_past_one<V: Simd>(x: f32) -> f32 {
     (near_one::<V>(power, f64::from(x) * scale + (scale - 1.0)) as f32).copysign(x)
 }
 
+/// `atan2(y, x)`, for all operands. The compiler would not vectorise its many choices.
 #[inline(always)]
-pub fn has_direction(y: f32, x: f32) -> bool {
-    (1e-30..1e30).contains(&(y.abs() + x.abs()))
-}
-
-/// `atan2(y, x)`.
-#[inline(always)]
-pub fn angle<V: Simd>(y: f32, x: f32) -> f32 {
+pub fn angle<V: Simd>(y: V, x: V) -> V {
     use std::f32::consts::{FRAC_PI_2, FRAC_PI_4, PI};
     const TERMS: [f32; 7] =
         [-1.0 / 15.0, 1.0 / 13.0, -1.0 / 11.0, 1.0 / 9.0, -1.0 / 7.0, 0.2, -1.0 / 3.0];
-    let (rise, run) = (y.abs(), x.abs());
-    let (less, more) = if rise > run { (run, rise) } else { (rise, run) };
+    let (zero, one, rise, run) = (V::zero(), V::splat(1.0), y.abs(), x.abs());
+    let (less, more) = (rise.minimum(run), rise.maximum(run));
+    let slope = V::select(more.eq(zero), zero, V::select(less.eq(more), one, less / more));
     // Past tan(π/8), the angle is measured from the diagonal.
-    let (over, under, base) = if less > 0.4142 * more {
-        (less - more, less + more, FRAC_PI_4)
-    } else {
-        (less, more, 0.0)
-    };
-    let octant = base + odd_series::<V, _>(over / under, TERMS);
-    let quadrant = if rise > run { FRAC_PI_2 - octant } else { octant };
-    (if x < 0.0 { PI - quadrant } else { quadrant }).copysign(y)
+    let is_steep = V::splat(0.4142).lt(slope);
+    let t = V::select(is_steep, (slope - one) / (slope + one), slope);
+    let mut sum = V::splat(TERMS[0]);
+    for &term in &TERMS[1..] {
+        sum = sum.mul_add(t * t, V::splat(term));
+    }
+    let octant = sum.mul_add(t * t * t, t) + V::select(is_steep, V::splat(FRAC_PI_4), zero);
+    let quadrant = V::select(run.lt(rise), V::splat(FRAC_PI_2) - octant, octant);
+    V::select(one.with_sign(x).lt(zero), V::splat(PI) - quadrant, quadrant).abs().with_sign(y)
 }
 
 /// For a positive base and a finite exponent.
