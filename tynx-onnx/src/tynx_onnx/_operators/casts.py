@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import TensorProto
 
 from tynx_onnx._ir.dtypes import (
     INTEGERS,
@@ -16,6 +15,7 @@ from tynx_onnx._ir.dtypes import (
     dtype_name,
     numpy_dtype,
 )
+from tynx_onnx._ir.package import TensorProto
 from tynx_onnx._ir.values import Known, Narrow, Value, as_array, as_stored
 from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators._binding.signature import Context

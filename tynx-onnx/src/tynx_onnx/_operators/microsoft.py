@@ -10,7 +10,7 @@ import tynx
 from tynx import Tensor
 from tynx.extend.arrays import transposed
 from tynx.extend.primitives import add, sqrt, take
-from tynx_onnx._ir.schemas import NEWEST_OPSET
+from tynx_onnx._ir import schemas
 from tynx_onnx._operators import activations, convolution, linear, normalization
 from tynx_onnx._operators._binding.registry import find, lowers
 from tynx_onnx._operators._binding.signature import Context
@@ -133,7 +133,7 @@ def fused_mat_mul(
 
 def _activation(name: Activation) -> Callable[..., Tensor]:
     """The lowering of the standard operator that was folded in."""
-    lowering = find("", name, NEWEST_OPSET)
+    lowering = find("", name, schemas.NEWEST_OPSET)
     return lowering.function if lowering else lambda x: x
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from tynx_onnx._ir.package import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from tynx_onnx._ir.protos import all_nodes
 
 _ML = "ai.onnx.ml"

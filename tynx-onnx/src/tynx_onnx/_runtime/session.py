@@ -13,6 +13,7 @@ from tynx_onnx._ir.graph import OnnxGraph
 from tynx_onnx._ir.interface import ValueInfo, as_owned_arrays, unknown_name
 from tynx_onnx._ir.values import Value
 from tynx_onnx._reading.read import Source
+from tynx_onnx._runtime.endings import Ending, ending_of
 from tynx_onnx._runtime.imported import import_model
 from tynx_onnx._runtime.interpreter import Weights
 from tynx_onnx._runtime.options import session_settings, with_adapters
@@ -39,11 +40,13 @@ class ModelMetadata:
 class _Route:
     """The part of a model that computes some outputs from some inputs."""
 
-    __slots__ = ("inputs", "on_arrays", "only_input", "runner")
+    __slots__ = ("ending", "inputs", "on_arrays", "only_input", "runner")
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self.inputs = runner, runner.graph.inputs
         self.only_input = self.inputs[0] if len(self.inputs) == 1 else None
+        self.ending: tuple[_Route, Ending] | None = None
+        """For `run`: the route of all but the last look-ups, and those."""
         self.on_arrays: Callable[[list[Any]], list[Any] | None] | None = None
         """Replays what earlier runs compiled, for arrays that pass the checks which theirs did."""
 
@@ -169,7 +172,15 @@ class Session:
             # A feed of the usual length may yet have other names.
             route = self._route(output_names, input_feed)
             with self._own_threads():
-                results = list(map(as_owned_arrays, self._computed(route, input_feed)))
+                results = self._computed_arrays(route, input_feed)
+        return results
+
+    def _computed_arrays(self, route: _Route, feed: Mapping[str, Any]) -> list[Any]:
+        if route.ending is None:
+            return list(map(as_owned_arrays, self._computed(route, feed)))
+        front, ending = route.ending
+        results = ending(self._computed_arrays(front, feed))
+        route.on_arrays = front.on_arrays and ending.after(front.on_arrays)
         return results
 
     def _run_values(self, names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Value]:
@@ -228,7 +239,10 @@ class Session:
         values = {name: self._values[name] for name in graph.captures}
         weights, axes = Weights(values, self._device), self._interface.dynamic_axes
         planner = Planner(graph, weights, self._simplify, axes, self._precision)
-        return _Route(Runner(graph, planner, for_caller=True))
+        route = _Route(Runner(graph, planner, for_caller=True))
+        if ending := ending_of(graph, values, self._device):
+            route.ending = self._planned(ending.front), ending
+        return route
 
     def get_inputs(self) -> list[ValueInfo]:
         return list(self._interface.inputs)

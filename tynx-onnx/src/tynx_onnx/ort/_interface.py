@@ -2,24 +2,39 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from onnx import ModelProto, ValueInfoProto, checker, shape_inference
+import functools
+from collections.abc import Callable
 
 from tynx_onnx._ir.interface import ValueInfo
+from tynx_onnx._ir.package import ModelProto, checker, shape_inference
 from tynx_onnx._ir.protos import copy_of
 from tynx_onnx.ort._options import SessionOptions
 
 
-@dataclass
 class NodeArg:
-    name: str
-    type: str
-    shape: list[int | str | None]
+    """An output's shape is inferred when it is first read, since most programs want only names."""
 
-    @classmethod
-    def _of(cls, info: ValueInfo) -> NodeArg:
-        return cls(info.name, info.type, list(info.shape))
+    def __init__(self, info: ValueInfo, inferred: Callable[[], ValueInfo] | None = None) -> None:
+        self.name = info.name
+        self._declared, self._inferred = info, inferred or (lambda: info)
+
+    @property
+    def type(self) -> str:
+        declared = self._declared.type
+        return self._inferred().type if "undefined" in declared else declared
+
+    @property
+    def shape(self) -> list[int | str | None]:
+        declared = self._declared.shape
+        if declared and all(type(size) is int for size in declared):
+            return list(declared)
+        return [
+            None if str(size).startswith("unk__") and size not in declared else size
+            for size in self._inferred().shape
+        ]
+
+    def __repr__(self) -> str:
+        return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"
 
 
 def fixed_sizes(model: ModelProto, options: SessionOptions) -> dict[str, dict[int, int]]:
@@ -36,25 +51,23 @@ def fixed_sizes(model: ModelProto, options: SessionOptions) -> dict[str, dict[in
 
 def inferred_outputs(model: ModelProto, sizes: dict[str, dict[int, int]]) -> list[NodeArg]:
     """The declared outputs, with what inference adds to their types and shapes."""
-    declared = [NodeArg._of(ValueInfo(value.name, value.type)) for value in model.graph.output]
-    if all(arg.shape and all(type(size) is int for size in arg.shape) for arg in declared):
-        return declared
-    draft = copy_of(model)
-    for value in draft.graph.input:
-        for axis, size in sizes.get(value.name, {}).items():
-            value.type.tensor_type.shape.dim[axis].dim_value = size
-    try:
-        draft = shape_inference.infer_shapes(draft, data_prop=True)
-    except (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError):
-        return declared
+
+    @functools.cache
+    def with_inference() -> ModelProto:
+        draft = copy_of(model)
+        for value in draft.graph.input:
+            for axis, size in sizes.get(value.name, {}).items():
+                value.type.tensor_type.shape.dim[axis].dim_value = size
+        try:
+            return shape_inference.infer_shapes(draft, data_prop=True)
+        except (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError):
+            return model
+
+    def inferred(index: int) -> ValueInfo:
+        value = with_inference().graph.output[index]
+        return ValueInfo(value.name, value.type)
+
     return [
-        _without_made_up_names(*pair) for pair in zip(draft.graph.output, declared, strict=True)
+        NodeArg(ValueInfo(value.name, value.type), functools.partial(inferred, index))
+        for index, value in enumerate(model.graph.output)
     ]
-
-
-def _without_made_up_names(value: ValueInfoProto, declared: NodeArg) -> NodeArg:
-    arg = NodeArg._of(ValueInfo(value.name, value.type))
-    for axis, size in enumerate(arg.shape):
-        if isinstance(size, str) and size.startswith("unk__") and size not in declared.shape:
-            arg.shape[axis] = None
-    return arg

@@ -177,7 +177,7 @@ class InferenceSession:
         iobinding._deliver(dict(zip(names, results, strict=True)))
 
     def get_inputs(self) -> list[NodeArg]:
-        return [NodeArg._of(info) for info in self._session.get_inputs()]
+        return [NodeArg(info) for info in self._session.get_inputs()]
 
     def get_outputs(self) -> list[NodeArg]:
         if self._outputs is None:
@@ -185,7 +185,7 @@ class InferenceSession:
         return list(self._outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [NodeArg._of(info) for info in self._session.get_overridable_initializers()]
+        return [NodeArg(info) for info in self._session.get_overridable_initializers()]
 
     def get_modelmeta(self) -> ModelMetadata:
         return self._session.get_modelmeta()

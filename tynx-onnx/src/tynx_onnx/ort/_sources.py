@@ -5,9 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-import onnx
-from onnx import ModelProto, TensorProto
-
+from tynx_onnx._ir.package import ModelProto, TensorProto
 from tynx_onnx._ir.protos import all_tensors, clear_payload, set_payload
 from tynx_onnx._reading.read import ModelFile, Source
 from tynx_onnx.ort._options import SessionOptions
@@ -25,6 +23,8 @@ def resolved(source: Source, options: SessionOptions) -> Source:
         if target.endswith(".ort"):
             raise ValueError(f"expected an .onnx path, got {target!r}: tynx writes no ORT format")
         location = options._config.get(_COPY_DATA)
+        import onnx
+
         onnx.save(
             model, target, "protobuf", save_as_external_data=bool(location), location=location
         )

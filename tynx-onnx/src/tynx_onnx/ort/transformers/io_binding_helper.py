@@ -6,9 +6,9 @@ import importlib
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
 from tynx_onnx._ir import dtypes
+from tynx_onnx._ir.package import TensorProto
 from tynx_onnx.ort import InferenceSession
 
 
