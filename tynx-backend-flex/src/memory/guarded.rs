@@ -43,3 +43,18 @@ pub unsafe fn release(start: NonNull<u8>, bytes: usize) {
     // SAFETY: this is what `allocate` left mapped.
     unsafe { libc::munmap(whole.cast(), span(bytes) + 2 * GUARD) };
 }
+
+#[test]
+fn one_side_of_each_block_cannot_be_read() {
+    let (_reader, writer) = std::io::pipe().unwrap();
+    // SAFETY: the kernel checks the address, and reports one that it cannot read.
+    let is_readable = |at: *mut u8| unsafe {
+        libc::write(std::os::fd::AsRawFd::as_raw_fd(&writer), at.cast(), 1) == 1
+    };
+    for bytes in (8..4000).step_by(136) {
+        let block = super::Block::new(bytes).unwrap();
+        let [before, first, after] = [-1, 0, bytes as isize]
+            .map(|offset| is_readable(block.ptr::<u8>().wrapping_offset(offset)));
+        assert!(first && before != after);
+    }
+}
