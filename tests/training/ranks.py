@@ -51,22 +51,58 @@ def by_hand(folder):
 
 def in_one_function(folder):
     data, model, optimizer = problem()
+    model.spare = nn.Parameter(tynx.ones(2))
     distributed.broadcast_parameters(model)
 
-    @tynx.compile
+    @tynx.compile(fullgraph=True, verify=True)
     def step(x, y):
         optimizer.zero_grad()
-        F.cross_entropy(model(x), y).backward()
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
         distributed.average_gradients(model)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.3)
         optimizer.step()
+        distributed.all_reduce(mean := loss.detach().clone(), "avg")
+        return mean
 
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        for x, y in DataLoader(
-            data, 8 // distributed.get_world_size(), sampler=DistributedSampler(data)
-        ):
-            step(x, y)
-    assert len(caught) == distributed.get_world_size() - 1
-    return model.state_dict()
+    loader = DataLoader(data, 8 // distributed.get_world_size(), sampler=DistributedSampler(data))
+    losses = [step(x, y) for x, y in loader]
+    assert (step.compile_count, step.replay_count) == (2, 4)
+    return model.state_dict() | {"losses": tynx.stack(losses)}
+
+
+def out_of_step(folder):
+    """One rank traces again, breaks its graph, or drops a result, while the other replays."""
+    rank, fixed = distributed.get_rank(), tynx.ones(2)
+
+    @tynx.compile
+    def step(x, breaks):
+        dropped, total, constant = x.sum(), fixed.clone(), tynx.tensor(rank + 1.0)
+        for tensor in (dropped, total, constant):
+            distributed.all_reduce(tensor)
+        if breaks:
+            x.tolist()
+        return total * constant
+
+    results = []
+    with warnings.catch_warnings(action="ignore"):
+        for turn in range(8):
+            fixed += rank
+            results.append(step(tynx.ones(1 + rank * turn), bool(rank and turn == 2))[0])
+    return {"results": tynx.stack(results)}
+
+
+def uneven_gradients(folder):
+    shared, extra = nn.Parameter(tynx.ones(2)), nn.Parameter(tynx.ones(2))
+
+    @tynx.compile
+    def step():
+        (shared * (extra * 6 if distributed.get_rank() else 2)).sum().backward()
+        distributed.average_gradients([shared, extra])
+
+    with warnings.catch_warnings(action="ignore"):
+        step()
+    return {"shared": shared.grad, "extra": extra.grad}
 
 
 def with_trainer(folder, failure=None, dropout=0.0):

@@ -35,6 +35,14 @@ def test_two_ranks_match_one_process_on_the_joined_batch(tmp_path, job):
         np.testing.assert_allclose(two[name], expected, atol=1e-5, err_msg=name)
 
 
+def test_captured_exchanges_happen_once_in_each_call(tmp_path):
+    assert results(2, "out_of_step", tmp_path) == {"results": [3 * n for n in range(3, 11)]}
+
+
+def test_a_compiled_step_averages_a_gradient_that_one_rank_lacks(tmp_path):
+    assert results(2, "uneven_gradients", tmp_path) == {"shared": [4, 4], "extra": [3, 3]}
+
+
 def test_collectives(tmp_path):
     assert results(2, "collectives", tmp_path) == {
         "sum": [3, -4],

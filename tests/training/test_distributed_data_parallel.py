@@ -15,16 +15,21 @@ from tynx import distributed, nn
 def trained(wrap):
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
     tynx.manual_seed(0)
-    batches = tynx.randn(2, 2, 8, 3)[:, :, rank::ranks]
+    batches = tynx.randn(3, 2, 8, 3)[:, :, rank::ranks]
     tynx.manual_seed(rank)
     model = copy.deepcopy(wrap(nn.Linear(3, 2)))
     optimizer = tynx.optim.SGD(model.parameters(), 0.1)
-    for first, second in batches:
+
+    def step(first, second):
         optimizer.zero_grad()
         with getattr(model, "no_sync", tynx.enable_grad)():
             model(first).square().mean().backward()
         model(second).square().mean().backward()
         optimizer.step()
+
+    compiled = tynx.compile(step, fullgraph=True)
+    for run, batch in zip((step, compiled, compiled), batches, strict=True):
+        run(*batch)
     return nn.utils.parameters_to_vector(model.parameters()).detach()
 
 

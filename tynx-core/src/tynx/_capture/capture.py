@@ -66,6 +66,7 @@ class Capture:
 
         outputs = [result for result in self.results if isinstance(result, Value)]
         outputs += [value for _, value in (*self.writes, *self.grad_writes) if value is not None]
+        outputs += trace.host_calls
         plain = [s for s in shadows if s.argument is None and s.grad_of is None]
         self.fixed = {shadow.value: shadow.root for shadow in plain if not shadow.written}
         if simplify:
@@ -90,7 +91,7 @@ class Capture:
         self._changed_arguments |= {
             where for where, _ in (*self.grads_found, *self.grad_writes) if type(where) is int
         }
-        self.has_effects = bool(self.writes or self.grad_writes)
+        self.has_effects = bool(self.writes or self.grad_writes or trace.host_calls)
         # A cached graph must not keep the first call's batch, or its gradients, alive.
         for shadow in shadows:
             if shadow.argument is not None or shadow.grad_of is not None:
@@ -254,7 +255,7 @@ def _trace_backward(trace: Trace, tensors: Sequence[Tensor]) -> Backward | None:
     passed_through = {id(twin) for _, twin in trace.stand_ins.values()} | set(
         map(id, trace.proxies)
     )
-    differentiable = {}
+    differentiable, trace.takes_host_calls = {}, False
     for index, tensor in enumerate(tensors):
         if id(tensor) not in passed_through and outside_sources(trace, tensor._node):
             differentiable[index] = tensor

@@ -9,6 +9,7 @@ from typing import Any
 
 from tynx._capture.builder import SMALL, settings_key
 from tynx._capture.evaluation import compute
+from tynx._capture.host_calls import HostCall
 from tynx._capture.program import Op, Value, used_values
 from tynx._devices import Device
 from tynx._dim import is_dynamic
@@ -46,7 +47,9 @@ def _constant_recipe(value: Value, device: Device) -> _Recipe:
 
 
 def _is_worth_keeping(op: Op) -> bool:
-    if op.primitive is expand or any(map(is_dynamic, op.settings.values())):
+    if op.primitive is expand or type(op.primitive) is HostCall:
+        return False
+    if any(map(is_dynamic, op.settings.values())):
         return False
     limit = _MAX_GROWTH * sum(math.prod(value.shape) for value in op.inputs) + SMALL
     return all(math.prod(value.shape) <= limit for value in op.outputs)

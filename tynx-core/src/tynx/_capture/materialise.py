@@ -23,7 +23,7 @@ def materialise(trace: Trace) -> None:
     tensors, nodes, sizes = trace.live_tensors(), list(trace.nodes), trace.scope.hints
     written = [shadow for shadow in trace.shadows.values() if shadow.written]
     held = [tensor._cell.buffer for tensor in tensors] + [shadow.cell.buffer for shadow in written]
-    held += [buffer for node in nodes for buffer in node.saved or ()]
+    held += [buffer for node in nodes for buffer in node.saved or ()] + trace.host_calls
     wanted = list(dict.fromkeys(value for value in held if type(value) is Value))
     given = {shadow.value: buffer_of(shadow.origin) for shadow in trace.shadows.values()}
     given |= {value: source.traced for value, source in trace.host_inputs.items()}

@@ -21,8 +21,9 @@ from numpy.typing import NDArray
 from tynx._capture.builder import Builder
 from tynx._capture.evaluation import compute
 from tynx._capture.guards import Guards
+from tynx._capture.host_calls import Action, HostCall, host_call
 from tynx._capture.materialise import materialise
-from tynx._capture.program import Value, now, schedule, used_values
+from tynx._capture.program import Op, Value, now, schedule, used_values
 from tynx._devices import Device, as_device
 from tynx._dim import SizeScope, hint, is_dynamic
 from tynx._dtypes import DType
@@ -109,6 +110,9 @@ class Trace:
         """Whether there was a gradient, for each leaf that was read before it was set."""
         self.host_inputs: dict[Value, HostInput] = {}
         self.host_effects: list[Callable[[], object]] = []
+        self.host_calls: list[Value] = []
+        """A result of each call, which must be made even if nothing reads it."""
+        self.takes_host_calls = not defers_autograd
         self.assignments: list[tuple[object, str, object]] = []
         self.repeated: list[range] = []
         """The `order` of the operations that were recorded afresh."""
@@ -176,6 +180,16 @@ class Trace:
         value = self.builder.input((source.size,), dtype)
         self.host_inputs[value] = source
         return wrap(value, value.shape, dtype, device)
+
+    def call_host(self, action: Action, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+        """Record a call that is never merged or folded. None if that broke the graph."""
+        inputs = list(map(buffer_of, tensors))
+        if current.trace is not self or not all(self.claim(x.device) for x in tensors):
+            return None
+        primitive, specs = host_call(len(inputs)), [(x.shape, x.dtype) for x in inputs]
+        op = Op(primitive, inputs, {"action": action}, specs, current.label, self.builder.owner)
+        self.host_calls.append(op.outputs[0])
+        return [wrap(value, value.shape, value.dtype, self.device) for value in op.outputs]
 
     # Tensors from outside
 
@@ -320,7 +334,8 @@ class Trace:
             array: NDArray[Any] = value.array
             return array
         ops = schedule([value])
-        if inputs := [v for v in used_values(ops, [value]) if v.op is None and v.array is None]:
+        inputs = [v for v in used_values(ops, [value]) if v.op is None and v.array is None]
+        if inputs or any(type(op.primitive) is HostCall for op in ops):
             self.abandon(purpose + self._origin(inputs))
             return None
         for op in ops:

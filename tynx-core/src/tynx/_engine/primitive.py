@@ -67,8 +67,6 @@ class Primitive:
         write_back: Callable[..., Tensor] | None = None,
         updates: tuple[int, ...] = (),
     ) -> None:
-        if name in PRIMITIVES:
-            raise ValueError(f"the primitive {name!r} is already declared")
         self.name, self.rule, self.gradient = name, rule, gradient
         self.keeps_inputs = Keeps.INPUTS in keeps
         self.keeps_output = Keeps.OUTPUT in keeps
@@ -76,7 +74,12 @@ class Primitive:
         self.decomposition, self.results = decomposition, results
         self.differentiable = 0 if gradient is None else differentiable
         self.write_back, self.updates = write_back, updates
-        PRIMITIVES[name] = self
+        self._declare()
+
+    def _declare(self) -> None:
+        if self.name in PRIMITIVES:
+            raise ValueError(f"the primitive {self.name!r} is already declared")
+        PRIMITIVES[self.name] = self
 
     def __call__(self, *operands: Tensor, **settings: Any) -> Tensor:
         result: Tensor = apply(self, operands, settings)

@@ -75,6 +75,21 @@ def host_effect(action: Callable[[], object]) -> None:
         action()
 
 
+def on_host(
+    action: Callable[[Sequence[Tensor]], Sequence[Tensor]], tensors: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """`action(tensors)`, which each replay calls again, with that call's values.
+
+    The results must be like the operands, and have no gradient.
+    """
+    trace = current.trace
+    if trace is not None and trace.takes_host_calls and tensors:
+        recorded: Sequence[Tensor] | None = trace.call_host(action, tensors)
+        if recorded is not None:
+            return recorded
+    return action(tensors)
+
+
 def hyperparameters(read: Callable[[], Sequence[float]], dtype: DType, device: Device) -> Tensor:
     """A 1-d tensor of `read()`, which each replay reads afresh."""
     if current.trace is not None and current.trace.host_effects:

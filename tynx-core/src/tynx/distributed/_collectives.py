@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,9 @@ from numpy.typing import NDArray
 
 from tynx import _dtypes
 from tynx._engine.aliasing import assign
-from tynx._engine.state import committing, no_grad
+from tynx._engine.state import committing, current, no_grad
 from tynx._engine.tensor import Tensor
+from tynx._engine.tracing import graph_break, guard_value, on_host
 from tynx._engine.transfer import download, upload
 from tynx._ops.creation import zeros_like
 from tynx.distributed._group import get_world_size, meet, mpi
@@ -51,19 +54,24 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
             yield bucket
 
 
-def _exchange(tensors: Sequence[Tensor], share: Callable[[NDArray[Any]], object]) -> None:
-    """Let `share` rewrite each flat bucket, and then write all the tensors at once."""
-    writes = []
+def _exchanged(tensors: Sequence[Tensor], share: Callable[[NDArray[Any]], object]) -> list[Tensor]:
+    """New tensors, of what `share` makes of each flat bucket."""
+    results = {}
     for bucket in _buckets(tensors):
         parts = [download(tensor).reshape(-1) for tensor in bucket]
         flat = np.concatenate(parts, dtype=_wire_dtype(bucket[0]))
         share(flat)
         pieces = np.split(flat, np.cumsum([part.size for part in parts[:-1]], dtype=np.int64))
         for tensor, piece in zip(bucket, pieces, strict=True):
-            value = upload(piece.reshape(tensor.shape), tensor.device)
-            writes.append((tensor, value.to(tensor.dtype)))
+            results[id(tensor)] = upload(piece.reshape(tensor.shape), tensor.device).to(
+                tensor.dtype
+            )
+    return [results[id(tensor)] for tensor in tensors]
+
+
+def _write(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     with no_grad(), committing():
-        for tensor, value in writes:
+        for tensor, value in zip(tensors, values, strict=True):
             assign(tensor, value)
 
 
@@ -71,21 +79,70 @@ def _layout(tensors: Iterable[Tensor]) -> list[Any]:
     return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
-def _reduce(communicator: Any, tensors: Sequence[Tensor], op: ReduceOp) -> None:
+def _reduced(communicator: Any, tensors: Sequence[Tensor], op: ReduceOp) -> list[Tensor]:
     def share(flat: NDArray[Any]) -> None:
         combine = getattr(mpi(), "SUM" if op is ReduceOp.AVG else op.name)
         communicator.Allreduce(mpi().IN_PLACE, flat, combine)
         if op is ReduceOp.AVG:
             flat /= communicator.size
 
-    _exchange(tensors, share)
+    return _exchanged(tensors, share)
+
+
+@dataclass(frozen=True)
+class _Reduction:
+    op: ReduceOp
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        communicator = meet("all_reduce", (_layout(tensors), self.op))
+        return tensors if communicator is None else _reduced(communicator, tensors, self.op)
+
+
+@dataclass(frozen=True)
+class _Broadcast:
+    call: str
+    src: int
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if (communicator := meet(self.call, (_layout(tensors), self.src))) is None:
+            return tensors
+        return _exchanged(tensors, lambda flat: communicator.Bcast(flat, self.src))
+
+
+@dataclass(frozen=True)
+class _Averaging:
+    layout: tuple[Any, ...]
+    present: tuple[bool, ...]
+
+    def agree(self) -> tuple[Any, tuple[bool, ...]]:
+        """The communicator, and the parameters for which any rank has a gradient."""
+        communicator, wanted = meet("average_gradients", self.layout), np.array(self.present, "i4")
+        if communicator is not None:
+            communicator.Allreduce(mpi().IN_PLACE, wanted, mpi().MAX)
+        return communicator, tuple(map(bool, wanted))
+
+    def __call__(self, grads: Sequence[Tensor]) -> Sequence[Tensor]:
+        communicator, wanted = self.agree()
+        if wanted != self.present:
+            raise RuntimeError(
+                "average_gradients: expected all ranks to have gradients for the same parameters "
+                "in a function compiled with fullgraph=True, but another rank has more"
+            )
+        return grads if communicator is None else _reduced(communicator, grads, ReduceOp.AVG)
+
+
+def _share(
+    action: Callable[[Sequence[Tensor]], Sequence[Tensor]], tensors: Sequence[Tensor]
+) -> None:
+    guard_value(get_world_size)
+    if get_world_size() > 1:
+        _write(tensors, on_host(action, tensors))
 
 
 def _broadcast(call: str, tensors: Sequence[Tensor], src: int) -> None:
     if not 0 <= src < get_world_size():
         raise ValueError(f"{call}: expected a rank in [0, {get_world_size()}), got {src}")
-    if (communicator := meet(call, (_layout(tensors), src))) is not None:
-        _exchange(tensors, lambda flat: communicator.Bcast(flat, src))
+    _share(_Broadcast(call, src), tensors)
 
 
 def barrier() -> None:
@@ -98,8 +155,7 @@ def all_reduce(tensor: Tensor, op: ReduceOp | str = ReduceOp.SUM) -> None:
     op = ReduceOp(op)
     if op is ReduceOp.AVG and not tensor.dtype.is_floating_point:
         raise TypeError(f"all_reduce: expected floats to average, got {tensor.dtype}")
-    if (communicator := meet("all_reduce", (_layout([tensor]), op))) is not None:
-        _reduce(communicator, [tensor], op)
+    _share(_Reduction(op), [tensor])
 
 
 def broadcast(tensor: Tensor, src: int = 0) -> None:
@@ -123,14 +179,18 @@ def average_gradients(parameters: Module | Iterable[Tensor]) -> None:
     A gradient that only some ranks have counts as zero on the others.
     """
     params = list(parameters.parameters() if hasattr(parameters, "parameters") else parameters)
-    if (communicator := meet("average_gradients", _layout(params))) is None:
+    present = tuple(param.grad is not None for param in params)
+    averaging, trace = _Averaging(tuple(_layout(params)), present), current.trace
+    # A graph cannot make a gradient that only another rank turns out to have.
+    is_whole = all(has or not p.requires_grad for p, has in zip(params, present, strict=True))
+    if get_world_size() == 1 or (trace is not None and (trace.strict or is_whole)):
+        _share(averaging, [param.grad for param in params if param.grad is not None])
         return
-    present = np.array([param.grad is not None for param in params], np.int32)
-    communicator.Allreduce(mpi().IN_PLACE, present, mpi().MAX)
+    graph_break("averaging gradients that some parameters lack, unless fullgraph=True")
+    communicator, wanted = averaging.agree()
     grads = []
-    for param, wanted in zip(params, present, strict=True):
-        if wanted:
-            if param.grad is None:
-                param.grad = zeros_like(param)
-            grads.append(param.grad)
-    _reduce(communicator, grads, ReduceOp.AVG)
+    for param in itertools.compress(params, wanted):
+        if param.grad is None:
+            param.grad = zeros_like(param)
+        grads.append(param.grad)
+    _write(grads, _reduced(communicator, grads, ReduceOp.AVG))
