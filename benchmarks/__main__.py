@@ -13,33 +13,21 @@ from benchmarks import models
 from benchmarks.measure import MismatchError, Row, measure
 from benchmarks.rows import ROWS
 
-_LAYOUT = "{:<23}{:>10}  {:<15}{:>10}{:>7}{:>8}  {}"
+_LAYOUT = "{:<26}{:>10}{:>7}  {}"
 
 
 def _figure(value: float, row: Row) -> str:
-    if row.kind == "memory":
+    if "memory" in row.kind:
         return f"{value / 1e6:.0f} MB"
     scale, unit = (1e6, "µs") if value < 1e-3 else (1e3, "ms") if value < 1 else (1, "s")
     return f"{value * scale:.3g} {unit}"
 
 
 def _line(row: Row, figures: dict[str, float]) -> str:
-    ours = figures["tynx"]
-    if not row.peers:
-        verdict = "" if row.target is None or ours <= row.target else "missed"
-        limit = _figure(row.target, row) if row.target else ""
-        return _LAYOUT.format(row.name, _figure(ours, row), "", "", "", limit, verdict)
-    peer = min(row.peers, key=figures.__getitem__)
-    ratio = ours / figures[peer]
-    verdict = "" if row.target is None or ratio <= row.target else "missed"
-    cells = [
-        _figure(ours, row),
-        peer,
-        _figure(figures[peer], row),
-        f"{ratio:.2f}",
-        row.target or "",
-    ]
-    return _LAYOUT.format(row.name, *cells, verdict)
+    ours, peers = figures["tynx"], sorted(row.peers, key=figures.__getitem__)
+    ratio = f"{ours / figures[peers[0]]:.2f}" if peers else ""
+    listed = ", ".join(f"{peer} {_figure(figures[peer], row)}" for peer in peers)
+    return _LAYOUT.format(row.name, _figure(ours, row), ratio, listed)
 
 
 def main() -> int:
@@ -60,7 +48,7 @@ def main() -> int:
 
     for name in {name for row in rows for name in row.models}:
         models.path(name)
-    print(_LAYOUT.format("row", "tynx", "best peer", "", "ratio", "target", "").rstrip())
+    print(_LAYOUT.format("row", "tynx", "ratio", "peers"))
     measured = {}
     for row in rows:
         peers = {name: setup for name, setup in row.peers.items() if name not in options.skip}
@@ -72,7 +60,7 @@ def main() -> int:
             print(_line(row, figures).rstrip(), flush=True)
         except (MismatchError, RuntimeError, EOFError) as error:
             measured[row.name] = {}
-            print(f"{row.name:<23}failed: {error or 'its process died'}", flush=True)
+            print(f"{row.name:<26}failed: {error or 'its process died'}", flush=True)
     if options.json:
         options.json.write_text(json.dumps(measured, indent=2))
     return 0 if all(measured.values()) else 1

@@ -10,7 +10,7 @@ from __future__ import annotations
 import argparse
 import hashlib
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from types import SimpleNamespace
@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.architecture_list import ARCHITECTURES, path
-from benchmarks.inference import Feed, session_class
+from benchmarks.inference import Feed, call, session_class
 from benchmarks.measure import Row, measure, relative_error
 
 _TOLERANCE = 1e-3
@@ -85,15 +85,10 @@ def gradient_error(name: str) -> tuple[float, int, int]:
     return float(error), ours_count, their_count
 
 
-def _run(name: str, runtime: str) -> Callable[[], Any]:
-    session, feed = session_class(runtime)(str(path(name))), ARCHITECTURES[name].feed(1, 64)
-    return lambda: session.run(None, feed)
-
-
 def time_ratio(name: str, rounds: int) -> float:
-    peers = {"onnxruntime": partial(_run, name, "onnxruntime")}
-    row = Row(name, partial(_run, name, "tynx"), peers, None, tolerance=_TOLERANCE)
-    figures = measure(row, rounds)
+    run = partial(call, path(name), ARCHITECTURES[name].feed(1, 64))
+    peers = {"onnxruntime": partial(run, "onnxruntime")}
+    figures = measure(Row(name, partial(run, "tynx"), peers, tolerance=_TOLERANCE), rounds)
     return figures["tynx"] / figures["onnxruntime"]
 
 

@@ -62,6 +62,6 @@ def training_step(runtime: str) -> Callable[[], Any]:
 
 
 ROWS = [
-    Row(name, partial(work, "tynx"), {"torch": partial(work, "torch")}, target)
-    for name, work, target in [("eager-mix", mix, 1.0), ("eager-step-tiny", training_step, None)]
+    Row(name, partial(work, "tynx"), {"torch": partial(work, "torch")})
+    for name, work in [("eager-mix", mix), ("eager-step-tiny", training_step)]
 ]

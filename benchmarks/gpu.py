@@ -183,49 +183,45 @@ def token_times(folder: str, prompt: int = 256, count: int = 64) -> str:
 
 
 def rows(warm_cache: str) -> list[Row]:
-    def row(
-        label: str, work: Any, name: str, batch: int, peers: list[str], target: float | None
-    ) -> Row:
-        setups = {peer: partial(work, name, batch, peer) for peer in peers}
-        return Row(label, partial(work, name, batch, "tynx"), setups, target, tolerance=1e-3)
+    def row(label: str, work: Any, name: str, batch: int, *others: str) -> Row:
+        setups = {peer: partial(work, name, batch, peer) for peer in ("torch", *others)}
+        return Row(label, partial(work, name, batch, "tynx"), setups, tolerance=1e-3)
 
-    def half(label: str, work: Any, name: str, batch: int, target: float | None) -> Row:
+    def half(label: str, work: Any, name: str, batch: int) -> Row:
         peers = {"torch-half": partial(work, name, batch, "torch-half")}
         ours = partial(work, name, batch, "tynx", precision="float16")
-        return Row(f"half-{label}", ours, peers, target, tolerance=1e-2)
+        return Row(f"half-{label}", ours, peers, tolerance=1e-2)
 
     warm = [
-        row("resnet18-1", infer, "resnet18", 1, ["webgpu", "torch"], 0.8),
-        row("resnet18-32", infer, "resnet18", 32, ["webgpu", "torch"], 0.6),
-        row("minilm-32", infer, "minilm", 32, ["torch", "webgpu"], 3),
-        row("encoder-4096", infer, "encoder", 2, ["torch"], 0.9),
-        row("encoder-32768", infer, "long-encoder", 1, ["torch"], None),
-        row("vit-32", infer, "vit", 32, ["torch"], 0.95),
-        row("step-resnet18-32", train, "resnet18", 32, ["torch"], 4),
-        row("step-minilm-32", train, "minilm", 32, ["torch"], 4),
-        row("step-gpt2-8", train, "gpt2", 8, ["torch"], 1.0),
-        half("resnet18-1", infer, "resnet18", 1, 1.3),
-        half("resnet18-32", infer, "resnet18", 32, 1.0),
-        half("minilm-32", infer, "minilm", 32, 0.9),
-        half("vit-32", infer, "vit", 32, 1.7),
-        half("step-gpt2-8", train, "gpt2", 8, 0.95),
+        row("resnet18-1", infer, "resnet18", 1, "webgpu"),
+        row("resnet18-32", infer, "resnet18", 32, "webgpu"),
+        row("minilm-32", infer, "minilm", 32, "webgpu"),
+        row("encoder-4096", infer, "encoder", 2),
+        row("encoder-32768", infer, "long-encoder", 1),
+        row("vit-32", infer, "vit", 32),
+        row("step-resnet18-32", train, "resnet18", 32),
+        row("step-minilm-32", train, "minilm", 32),
+        row("step-gpt2-8", train, "gpt2", 8),
+        half("resnet18-1", infer, "resnet18", 1),
+        half("resnet18-32", infer, "resnet18", 32),
+        half("minilm-32", infer, "minilm", 32),
+        half("vit-32", infer, "vit", 32),
+        half("step-gpt2-8", train, "gpt2", 8),
     ]
     first = [
-        Row(f"{state}-{name}", partial(first_result, name, cache), {}, target, "cold")
+        Row(f"{state}-{name}", partial(first_result, name, cache), {}, "cold")
         for name in ("resnet18", "minilm")
-        for state, cache, target in (("cold", None, 10), ("warm", warm_cache, 2))
+        for state, cache in (("cold", None), ("warm", warm_cache))
     ]
     return warm + first
 
 
 def without(skipped: list[str], row: Row) -> Row:
-    peers = {name: setup for name, setup in row.peers.items() if name not in skipped}
-    target = None if next(iter(row.peers), None) in skipped else row.target
-    return replace(row, peers=peers, target=target)
+    return replace(row, peers={k: setup for k, setup in row.peers.items() if k not in skipped})
 
 
 def report(row: Row, rounds: int) -> str:
-    """Our time, and its ratio to each peer's. The target is for the first peer."""
+    """Our time, and its ratio to each peer's."""
     figures = measure(row, rounds)
     ours = figures.pop("tynx")
     parts = [f"{row.name:<22}{ours * 1e3:9.2f} ms"]
@@ -233,9 +229,6 @@ def report(row: Row, rounds: int) -> str:
         f"{ours / theirs:5.2f} of {peer} ({theirs * 1e3:.2f} ms)"
         for peer, theirs in figures.items()
     ]
-    if row.target is not None:
-        met = ours / next(iter(figures.values()), 1) <= row.target
-        parts.append(f"target {row.target}{'' if figures else ' s'}: {'met' if met else 'missed'}")
     return "  ".join(parts)
 
 

@@ -7,6 +7,7 @@ import importlib.util
 import subprocess
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -56,9 +57,21 @@ def make_feed(model: str, batch: int = 1, length: int = 128, seed: int = 0) -> F
     return {"input": normal(batch, 16) if model == "policy" else normal(batch, 3, 224, 224)}
 
 
-def run(model: str, batch: int, runtime: str) -> Callable[[], Any]:
-    session, feed = session_class(runtime)(str(models.path(model))), make_feed(model, batch)
+def call(path: Path, feed: Feed, runtime: str) -> Callable[[], Any]:
+    if runtime == "openvino":
+        import openvino
+
+        model = openvino.Core().read_model(path)
+        model.reshape({name: list(array.shape) for name, array in feed.items()})
+        compiled = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        request = compiled.create_infer_request()
+        return lambda: list(request.infer(feed).values())
+    session = session_class(runtime)(str(path))
     return lambda: session.run(None, feed)
+
+
+def run(model: str, batch: int, runtime: str) -> Callable[[], Any]:
+    return call(models.path(model), make_feed(model, batch), runtime)
 
 
 def load_and_run(model: str, runtime: str) -> Callable[[], Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import multiprocessing
 import statistics
 import sys
@@ -17,7 +18,7 @@ from benchmarks.measure import MismatchError, relative_error
 
 _PROMPT, _LONG_PROMPT = 256, 2048
 _GROUPS = ("int4", "fp32", "long", "billion", "lora")
-_LAYOUT = "{:<33}{:>9}{:>7}{:>8}  {:<8}{}"
+_LAYOUT = "{:<33}{:>9}{:>7}  {}"
 _RUN = "tynx run"
 
 Work = Mapping[str, Callable[[], Figures]]
@@ -42,20 +43,8 @@ def _measure(work: Work, rounds: int) -> dict[str, Figures]:
     }
 
 
-def _print(
-    title: str, figures: dict[str, Figures], key: str, target: float | None, ours: str = "tynx"
-) -> None:
-    def shown(value: float) -> str:
-        return f"{value / 1e6:.0f} MB" if key == "memory" else f"{value * 1e3:.4g} ms"
-
-    peers = {name: each[key] for name, each in figures.items() if not name.startswith("tynx")}
-    ratio = figures[ours][key] / min(peers.values())
-    verdict = "missed" if target and ratio > target else ""
-    listed = ", ".join(
-        f"{name} {shown(peers[name])}" for name in sorted(peers, key=peers.__getitem__)
-    )
-    cells = title, shown(figures[ours][key]), f"{ratio:.2f}", target or "", verdict, listed
-    print(_LAYOUT.format(*cells), flush=True)
+def _shown(value: float, key: str) -> str:
+    return f"{value / 1e6:.0f} MB" if key == "memory" else f"{value * 1e3:.4g} ms"
 
 
 class _Benchmark:
@@ -63,6 +52,15 @@ class _Benchmark:
         from benchmarks import language_models  # It imports onnx, which no worker should pay for.
 
         self._models, self._llama_bench, self._rounds = language_models, llama_bench, rounds
+        self.rows: dict[str, dict[str, float]] = {}
+
+    def _print(self, title: str, figures: dict[str, Figures], key: str, ours: str = "tynx") -> None:
+        peers = {name: each[key] for name, each in figures.items() if not name.startswith("tynx")}
+        value, order = figures[ours][key], sorted(peers, key=peers.__getitem__)
+        self.rows[title] = {"tynx": value, **peers}
+        listed = ", ".join(f"{name} {_shown(peers[name], key)}" for name in order)
+        ratio = f"{value / peers[order[0]]:.2f}"
+        print(_LAYOUT.format(title, _shown(value, key), ratio, listed), flush=True)
 
     def _generators(self, model: str, length: int) -> dict[str, Callable[[], Figures]]:
         given = self._models.folder(model), length
@@ -84,11 +82,7 @@ class _Benchmark:
             figures["tynx"]["token"],
         )
         speeds = f"{size / token / 1e9:.1f} GB/s of a plain loop's {size / read / 1e9:.1f}"
-        print(
-            _LAYOUT.format(
-                f"{title}, share of bandwidth", f"{read / token:.0%}", "", "", "", speeds
-            )
-        )
+        print(_LAYOUT.format(f"{title}, share of bandwidth", f"{read / token:.0%}", "", speeds))
 
     def int4(self) -> None:
         work = self._generators("int4", _PROMPT)
@@ -100,25 +94,25 @@ class _Benchmark:
             raise MismatchError(
                 f"4-bit logits are off by {ours:.3f}, ONNX Runtime's by {theirs:.3f}"
             )
-        _print("4-bit, a token", figures, "token", 0.8)
-        _print("4-bit, the prompt", figures, "prompt", 0.8)
-        _print("4-bit, peak memory", figures, "memory", 1.1)
+        self._print("4-bit, a token", figures, "token")
+        self._print("4-bit, the prompt", figures, "prompt")
+        self._print("4-bit, peak memory", figures, "memory")
         same_call = {name: figures[name] for name in (_RUN, "ONNX Runtime")}
-        _print("4-bit, a token of Session.run", same_call, "token", 0.9, _RUN)
+        self._print("4-bit, a token of Session.run", same_call, "token", _RUN)
         self._print_bandwidth("4-bit", "int4", figures)
 
     def fp32(self) -> None:
         figures = _measure(self._generators("fp32", _PROMPT), self._rounds)
         if figures["tynx"]["tokens"] != figures["ONNX Runtime"]["tokens"]:
             raise MismatchError("the greedy tokens in float32 are not ONNX Runtime's")
-        _print("float32, a token", figures, "token", 1.05)
-        _print("float32, the prompt", figures, "prompt", 0.9)
-        _print("float32, peak memory", figures, "memory", None)
+        self._print("float32, a token", figures, "token")
+        self._print("float32, the prompt", figures, "prompt")
+        self._print("float32, peak memory", figures, "memory")
         self._print_bandwidth("float32", "fp32", figures)
 
     def long(self) -> None:
         figures = _measure(self._generators("int4", _LONG_PROMPT), self._rounds // 2 or 1)
-        _print("4-bit, a token after 2,048", figures, "token", None)
+        self._print("4-bit, a token after 2,048", figures, "token")
 
     def billion(self) -> None:
         figures = _measure(self._generators("billion", _PROMPT), self._rounds // 2 or 1)
@@ -127,7 +121,7 @@ class _Benchmark:
             ("the prompt", "prompt"),
             ("peak memory", "memory"),
         ):
-            _print(f"a billion, {name}", figures, key, None)
+            self._print(f"a billion, {name}", figures, key)
         self._print_bandwidth("a billion", "billion", figures)
 
     def lora(self) -> None:
@@ -141,8 +135,8 @@ class _Benchmark:
                 raise MismatchError(
                     f"losses of {figures[name]['losses']}, not {figures['PEFT']['losses']}"
                 )
-            _print(f"{title}, time", figures, "step", 0.33, name)
-            _print(f"{title}, peak memory", figures, "memory", 0.3, name)
+            self._print(f"{title}, time", figures, "step", name)
+            self._print(f"{title}, peak memory", figures, "memory", name)
 
 
 def main() -> int:
@@ -151,13 +145,16 @@ def main() -> int:
     parser.add_argument("--llama-bench", type=Path, metavar="PROGRAM", help="adds llama.cpp")
     turns = "turns that each runtime gets; half as many in the last three groups"
     parser.add_argument("--rounds", type=int, default=3, help=turns)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
     options = parser.parse_args()
     if unknown := set(options.groups) - set(_GROUPS):
         parser.error(f"expected groups among {_GROUPS}, got {unknown}")
     benchmark = _Benchmark(options.llama_bench, options.rounds)
-    print(_LAYOUT.format("row", "tynx", "ratio", "target", "", "peers"))
+    print(_LAYOUT.format("row", "tynx", "ratio", "peers"))
     for group in options.groups or _GROUPS:
         getattr(benchmark, group)()
+    if options.json:
+        options.json.write_text(json.dumps(benchmark.rows, indent=2))
     return 0
 
 

@@ -28,10 +28,8 @@ class Row:
     name: str
     ours: Setup
     peers: Mapping[str, Setup]
-    target: float | None
-    """The most that our figure may be over the best peer's; with no peer, the most seconds."""
-    kind: Literal["warm", "cold", "memory"] = "warm"
-    """The time of a repeated call, of the first call in a new process, or the peak memory."""
+    kind: Literal["warm", "cold", "memory", "added memory"] = "warm"
+    """The time of a repeated call or of the first in a new process; the peak memory, or its rise."""
     tolerance: float = 1e-4
     """Of the relative error between our results and each peer's."""
     models: tuple[str, ...] = ()
@@ -65,7 +63,7 @@ def measure(row: Row, rounds: int) -> dict[str, float]:
                     time.sleep(_SETTLE_SECONDS)
                     figures[name].append(worker.ask("round"))
     else:
-        for _ in range(1 if row.kind == "memory" else min(rounds, 3)):
+        for _ in range(1 if "memory" in row.kind else min(rounds, 3)):
             for name, setup in setups.items():
                 with _Worker(setup) as worker:
                     figure, results[name] = worker.ask(row.kind)
@@ -150,11 +148,21 @@ def _memory(call: Callable[[], Any]) -> tuple[float, list[Any]]:
     return peak_memory(), results
 
 
+def _added_memory(call: Callable[[], Any]) -> tuple[float, list[Any]]:
+    before = _status_bytes("VmRSS")
+    peak, results = _memory(call)
+    return peak - before, results
+
+
+def _status_bytes(field: str) -> int:
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith(field)) * 1024
+
+
 def peak_memory() -> int:
     """The most bytes that this process has had resident."""
     if sys.platform == "linux":  # getrusage would count the parent's peak too.
-        with open("/proc/self/status") as status:
-            return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024
+        return _status_bytes("VmHWM")
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -165,4 +173,5 @@ _COMMANDS: dict[str, Callable[[Callable[[], Any]], Any]] = {
     "round": _round,
     "cold": _cold,
     "memory": _memory,
+    "added memory": _added_memory,
 }

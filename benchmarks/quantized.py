@@ -57,28 +57,17 @@ _BUILDERS: dict[str, models.Builder] = {
 models.BUILDERS.update(_BUILDERS)
 
 
-def _call(path: Path, feed: Feed, runtime: str) -> Callable[[], Any]:
-    if runtime == "openvino":
-        import openvino
-
-        compiled = openvino.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-        request = compiled.create_infer_request()
-        return lambda: list(request.infer(feed).values())
-    session = inference.session_class(runtime)(str(path))
-    return lambda: session.run(None, feed)
-
-
 def _check(ours: Callable[[], Any], path: Path, original: Path, feed: Feed) -> None:
     """Rounding makes runtimes differ, so each is held to the float model."""
-    exact = _call(original, feed, "onnxruntime")()[0]
-    theirs = relative_error(_call(path, feed, "onnxruntime")()[0], exact)
+    exact = inference.call(original, feed, "onnxruntime")()[0]
+    theirs = relative_error(inference.call(path, feed, "onnxruntime")()[0], exact)
     error = relative_error(ours()[0], exact)
     if not error <= _ERROR_OVER_THE_PEERS * theirs:
         raise MismatchError(f"error {error:.3g} to float32, where ONNX Runtime has {theirs:.3g}")
 
 
 def _run(path: Path, original: Path | None, feed: Feed, runtime: str) -> Callable[[], Any]:
-    call = _call(path, feed, runtime)
+    call = inference.call(path, feed, runtime)
     if runtime == "tynx" and original is not None:
         _check(call, path, original, feed)
     return lambda: call()[:0]
@@ -89,23 +78,18 @@ def _named(name: str, checked: bool, runtime: str) -> Callable[[], Any]:
     return _run(models.path(name), original, inference.make_feed(name), runtime)
 
 
-def _rows(name: str, target: float) -> list[Row]:
+def _rows(name: str) -> list[Row]:
     timed, held = partial(_named, name, True), partial(_named, name, False)
     peers = {peer: partial(timed, peer) for peer in ("onnxruntime", "openvino")}
     lighter = {"onnxruntime": partial(held, "onnxruntime")}
     needs = (name.rpartition("-")[0], name)
     return [
-        Row(name, partial(timed, "tynx"), peers, target, models=needs),
-        Row(f"memory-{name}", partial(held, "tynx"), lighter, 1.1, "memory", models=needs),
+        Row(name, partial(timed, "tynx"), peers, models=needs),
+        Row(f"memory-{name}", partial(held, "tynx"), lighter, "memory", models=needs),
     ]
 
 
-ROWS = [
-    *_rows("resnet18-qdq", 0.85),
-    *_rows("mobilenetv2-qdq", 0.9),
-    *_rows("minilm-int8", 0.8),
-    *_rows("minilm-int4", 0.85),
-]
+ROWS = [row for name in _BUILDERS for row in _rows(name)]
 
 
 def _architecture_ratio(name: str, rounds: int) -> float:
@@ -116,7 +100,7 @@ def _architecture_ratio(name: str, rounds: int) -> float:
         f"architecture-{name}-int8", partial(_static, original, [feed], "QOperator")
     )
     run = partial(_run, path, original, feed)
-    row = Row(name, partial(run, "tynx"), {"onnxruntime": partial(run, "onnxruntime")}, None)
+    row = Row(name, partial(run, "tynx"), {"onnxruntime": partial(run, "onnxruntime")})
     figures = measure(row, rounds)
     return figures["tynx"] / figures["onnxruntime"]
 

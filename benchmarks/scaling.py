@@ -39,7 +39,7 @@ def main() -> None:
         model_path(name)
         for threads in options.threads:
             work = partial(infer, name, batch, threads)
-            row = Row(name, partial(work, "tynx"), {"peer": partial(work, "onnxruntime")}, None)
+            row = Row(name, partial(work, "tynx"), {"peer": partial(work, "onnxruntime")})
             ours, peer = measure(row, options.rounds).values()
             print(
                 f"{name:<9} batch {batch}  {threads:>3} threads {ours * 1e3:8.2f} ms  "

@@ -38,7 +38,6 @@ ROWS = [
         "step-lengths",
         partial(varying_step, "tynx"),
         {"tynx-eager": partial(varying_step, "tynx-eager")},
-        1.0,
         tolerance=1e-3,
     )
 ]

@@ -1,7 +1,7 @@
 """The training workloads, each written once for both tynx and PyTorch.
 
-A runtime is "tynx" (captured), "tynx-eager", "torch" or "torch.compile". A step is zero_grad,
-forward, loss, backward, Adam and `loss.item()`.
+A runtime is "torch", "torch.compile", "tynx-eager", or any other name that starts with "tynx",
+which is captured. A step is zero_grad, forward, loss, backward, Adam and `loss.item()`.
 """
 
 from __future__ import annotations
@@ -37,7 +37,8 @@ def _stepper(
         optimizer.step()
         return loss
 
-    run = library.compile(step, fullgraph=True) if runtime == "tynx" else step
+    is_captured = runtime.startswith("tynx") and runtime != "tynx-eager"
+    run = library.compile(step, fullgraph=True) if is_captured else step
     return lambda: float(run(*batch).item())
 
 
@@ -46,9 +47,9 @@ def _seeded(library: Any, module: Any, seed: int) -> Any:
     random = np.random.default_rng(seed)
     weights = {
         name: library.from_numpy(0.1 * random.standard_normal(tuple(value.shape), np.float32))
-        for name, value in module.state_dict().items()
+        for name, value in module.named_parameters()
     }
-    module.load_state_dict(weights)
+    module.load_state_dict(weights, strict=False)
     return module
 
 
@@ -68,25 +69,76 @@ def resnet18(runtime: str) -> Callable[[], float]:
     return _stepper(runtime, model.parameters(), loss_of, make_feed("resnet18", 8)["input"], labels)
 
 
-def minilm(runtime: str) -> Callable[[], float]:
+def minilm(
+    runtime: str, shape: tuple[int, int] = (8, 64), autocast: bool = False
+) -> Callable[[], float]:
     library = _library(runtime)
     is_ours = runtime.startswith("tynx")
     if is_ours:
-        model = library.load(models.path("minilm"), trainable="auto")
+        recompute = runtime == "tynx-recompute"
+        model = library.load(models.path("minilm"), trainable="auto", recompute=recompute)
     else:
         from benchmarks import torch_models
 
         model = torch_models.minilm()
     head = _seeded(library, library.nn.Linear(384, 4), 2)
-    labels = np.random.default_rng(1).integers(4, size=8)
+    labels = np.random.default_rng(1).integers(4, size=shape[0])
 
     def loss_of(ids: Any, mask: Any, types: Any, labels: Any) -> Any:
-        result = model(input_ids=ids, attention_mask=mask, token_type_ids=types)
-        hidden = result if is_ours else result.last_hidden_state
-        return library.nn.functional.cross_entropy(head(hidden.mean(1)), labels)
+        with library.autocast("cpu", dtype=library.bfloat16, enabled=autocast):
+            result = model(input_ids=ids, attention_mask=mask, token_type_ids=types)
+            hidden = result if is_ours else result.last_hidden_state
+            return library.nn.functional.cross_entropy(head(hidden.mean(1)), labels)
 
     parameters = [*model.parameters(), *head.parameters()]
-    return _stepper(runtime, parameters, loss_of, *make_feed("minilm", 8, 64).values(), labels)
+    return _stepper(runtime, parameters, loss_of, *make_feed("minilm", *shape).values(), labels)
+
+
+def lstm(runtime: str, layers: int = 2, shape: tuple[int, int] = (32, 100)) -> Callable[[], float]:
+    library = _library(runtime)
+    model = _seeded(library, library.nn.LSTM(64, 256, layers, batch_first=True), 0)
+    sequences = np.random.default_rng(1).standard_normal((*shape, 64), np.float32)
+    return _stepper(runtime, model.parameters(), lambda x: model(x)[0].square().mean(), sequences)
+
+
+def mobile(runtime: str) -> Callable[[], float]:
+    """Four inverted-residual blocks with batch norm, SiLU and squeeze-excite."""
+    library = _library(runtime)
+    nn = library.nn
+
+    def convolution(
+        before: int, after: int, size: int = 1, stride: int = 1, groups: int = 1
+    ) -> Any:
+        layer = nn.Conv2d(before, after, size, stride, size // 2, groups=groups, bias=False)
+        return nn.Sequential(layer, nn.BatchNorm2d(after))
+
+    class Block(nn.Module):  # type: ignore[name-defined,misc]
+        def __init__(self, before: int, after: int, stride: int) -> None:
+            super().__init__()
+            wide = 4 * before
+            depthwise = convolution(wide, wide, 3, stride, wide)
+            self.widen = nn.Sequential(convolution(before, wide), nn.SiLU(), depthwise, nn.SiLU())
+            squeeze, excite = nn.Conv2d(wide, before, 1), nn.Conv2d(before, wide, 1)
+            self.gate = nn.Sequential(squeeze, nn.SiLU(), excite, nn.Sigmoid())
+            self.narrow = convolution(wide, after)
+
+        def forward(self, x: Any) -> Any:
+            wide = self.widen(x)
+            result = self.narrow(wide * self.gate(wide.mean((2, 3), keepdim=True)))
+            return x + result if result.shape == x.shape else result
+
+    blocks = [Block(*sizes) for sizes in ((16, 24, 1), (24, 24, 1), (24, 40, 2), (40, 40, 1))]
+    ending = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(40, 10)
+    model = _seeded(
+        library, nn.Sequential(convolution(3, 16, 3, 2), nn.SiLU(), *blocks, *ending), 0
+    )
+    random = np.random.default_rng(1)
+    batch = random.standard_normal((32, 3, 64, 64), np.float32), random.integers(10, size=32)
+
+    def loss_of(images: Any, labels: Any) -> Any:
+        return nn.functional.cross_entropy(model(images), labels)
+
+    return _stepper(runtime, model.parameters(), loss_of, *batch)
 
 
 def ppo(runtime: str) -> Callable[[], float]:
