@@ -107,9 +107,9 @@ def test_target_networks():
     assert (target.weight.item(), target.running_mean.item()) == (5, 2)
 
 
-def test_autocast_on_the_cpu_warns_and_stays_float32():
+def test_autocast_that_the_cpu_lacks_warns_and_stays_float32():
     layer, x = nn.Linear(4, 4), tynx.randn(2, 4)
-    with pytest.warns(UserWarning, match="float32"), tynx.autocast("cpu", dtype=tynx.bfloat16):
+    with pytest.warns(UserWarning, match="float32"), tynx.autocast("cpu", dtype=tynx.float16):
         result = layer(x)
     assert result.dtype is tynx.float32
     assert tynx.equal(result, layer(x))

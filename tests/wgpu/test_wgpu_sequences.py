@@ -5,6 +5,8 @@ import pytest
 
 import tynx
 from support import small_models
+from support.decoders import Loop, oracle
+from support.tiny_language_models import HEAD, genai_folder
 from support.wgpu_adapters import EmulatedMatrices, apple, one_node, run_node, variant
 from tynx.extend.primitives import PRIMITIVES
 from tynx_backend_wgpu import _adapter, tynx_backend
@@ -159,3 +161,13 @@ def test_a_growing_cache_plans_only_the_nodes_that_it_reaches(monkeypatch):
         feed = {"x0": normal(rows, 4), "past": normal(length, 4)}
         small_models.assert_same(session.run(None, feed), small_models.ort_run(proto, feed))
     assert [[node.primitive for node in graph.nodes] for graph in planned] == [["concat", "max"]]
+
+
+def test_later_tokens_are_onnx_runtimes_and_need_no_new_plan(tmp_path, monkeypatch):
+    folder, prompt = genai_folder(tmp_path, packed=True), [5, 17, 200, 9]
+    stream = tynx.onnx.LanguageModel(folder, backend="wgpu").generate(prompt, 12, stop_tokens=())
+    tokens = [next(stream) for _ in range(5)]
+    monkeypatch.delattr(Executable, "_plan")
+    monkeypatch.delattr(Executable, "_node_by_node")
+    expected = Loop(oracle(folder / "model.onnx"), lambda name: HEAD).greedy(prompt, 12)
+    assert [*tokens, *stream] == expected

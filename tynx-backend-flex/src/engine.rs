@@ -11,7 +11,9 @@ use crate::kernels::copy::copy;
 use crate::kernels::elementwise::{self, Function, Link, integers};
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::rows::{self, Softmax};
-use crate::kernels::{adam, attention, concat, conv, matmul, movement, pool, random, reduce};
+use crate::kernels::{
+    adam, attention, bfloat, concat, conv, matmul, movement, pool, random, reduce,
+};
 use crate::kernels::{ranking, scan};
 use crate::memory::{self, Block, out_of_memory};
 use crate::plan::{Fused, plan};
@@ -51,6 +53,7 @@ fn layer(
     epilogue.residual = if residual { inputs.pop() } else { None };
     epilogue.bias = if bias { inputs.pop() } else { None };
     let (x, weight) = (&inputs[0], &inputs[1]);
+    let product = if bfloat::takes(x.dtype()) { bfloat::matmul } else { matmul::matmul };
     match op {
         Op::Conv { window, groups } => {
             conv::conv(x.clone(), weight, window, *groups, epilogue, spec)
@@ -65,9 +68,9 @@ fn layer(
                 spec.shape[x.rank() - depth] = 1;
                 Tensor::full(&spec, Scalar::Int(0))
             };
-            matmul::matmul(&zeros(x, 1)?, &zeros(weight, 2)?, epilogue, spec)
+            product(&zeros(x, 1)?, &zeros(weight, 2)?, epilogue, spec)
         }
-        _ => matmul::matmul(x, weight, epilogue, spec),
+        _ => product(x, weight, epilogue, spec),
     }
 }
 
@@ -187,6 +190,9 @@ impl Cpu {
             }
             Op::MatmulInteger => matmul::matmul_integer(first(inputs), spec),
             Op::RandomUniform { .. } => with!(|state| random::random_uniform(state, spec)),
+            Op::Matmul if bfloat::takes(dtype) => {
+                with!(|a, b| bfloat::matmul(&a, &b, Epilogue::default(), spec))
+            }
             _ if dtype.is_half() && !matches!(op, Op::Cast { .. }) => {
                 Ok(self.run_widened(op, inputs, std::slice::from_ref(spec))?.swap_remove(0))
             }

@@ -14,11 +14,18 @@ mod tensor;
 mod tests;
 mod threads;
 
+use std::collections::HashMap;
 use std::sync::Once;
 
 use pyo3::prelude::*;
 
 tynx_burn::python_classes!("tynx_backend_flex._native", engine::Cpu, {
+    /// Convolutions gain as much from Winograd's algorithm, which needs float32.
+    #[getter]
+    fn narrow_products(&self) -> HashMap<&'static str, Vec<&'static str>> {
+        simd::has_bfloat_dot().then(|| ("bfloat16", vec!["matmul"])).into_iter().collect()
+    }
+
     fn get_num_threads(&self) -> usize {
         threads::requested()
     }

@@ -21,6 +21,7 @@ pub enum Form {
     /// No repacking: a mark that the tensor's indices are in range.
     Checked,
     Pairs,
+    Bfloats,
     Filters,
     Depthwise,
     Winograd,

@@ -5,6 +5,7 @@
 use smallvec::SmallVec;
 use tynx_burn::{Binary, DType, Extent, Graph, Kernel, Node, Op, Scalar, Step, Unary, Values};
 
+use crate::kernels::bfloat;
 use crate::kernels::elementwise::{Function, Link, MAX_SLOTS, is_held};
 use crate::tensor::Tensor;
 
@@ -146,11 +147,13 @@ impl<'a> Planner<'a> {
         graph.values[a].dtype == graph.values[b].dtype && graph.extents(a) == graph.extents(b)
     }
 
-    /// The one node that reads `value`, if nothing else does and it keeps the value's spec.
+    /// The one node that reads `value`, if nothing else does and it keeps or only widens it.
     fn sole_reader(&self, value: usize) -> Option<usize> {
         let Readers { nodes, is_output: false } = &self.readers[value] else { return None };
         let &[index] = &nodes[..] else { return None };
-        let keeps = self.is_alike(self.graph.nodes[index].outputs[0], value);
+        let node = &self.graph.nodes[index];
+        let keeps =
+            self.is_alike(node.outputs[0], value) || node.op == Op::Cast { dtype: DType::F32 };
         (keeps && self.is_free(index)).then_some(index)
     }
 
@@ -163,7 +166,8 @@ impl<'a> Planner<'a> {
             Op::Conv { .. } | Op::ConvInputGrad { .. } => 1,
             _ => return,
         };
-        if spec.dtype != DType::F32 || !self.is_free(first) {
+        let is_narrow = node.op == Op::Matmul && bfloat::takes(spec.dtype);
+        if !(spec.dtype == DType::F32 || is_narrow) || !self.is_free(first) {
             return;
         }
         let channels = self.graph.extents(result)[channel_axis];
@@ -201,6 +205,7 @@ impl<'a> Planner<'a> {
                     layer.residual = true;
                     inputs.push(other);
                 }
+                (Op::Cast { .. }, ..) => {}
                 (Op::Unary(Unary::Relu), ..) if layer.clamp.is_none() => {
                     layer.clamp = Some((0.0, high))
                 }

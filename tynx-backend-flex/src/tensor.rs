@@ -469,6 +469,21 @@ impl Tensor {
         self
     }
 
+    /// Each two 16-bit neighbours along `axis` as one word, if all such pairs are aligned.
+    pub fn as_words(&self, axis: usize) -> Option<Self> {
+        assert!(self.dtype().size() == 2);
+        let ((size, stride), mut result) = (self.dim(axis), self.clone());
+        let is_even = |other| other == axis || self.dim(other).0 == 1 || self.dim(other).1 % 2 == 0;
+        if stride != 1 || size % 2 != 0 || self.offset % 2 != 0 || !(0..self.rank()).all(is_even) {
+            return None;
+        }
+        let view = result.view_mut();
+        view.strides.iter_mut().for_each(|stride| *stride /= 2);
+        (view.spec.shape[axis], view.strides[axis]) = (size / 2, 1);
+        (view.spec.dtype, view.offset) = (DType::U32, self.offset / 2);
+        Some(result)
+    }
+
     /// A view if the strides allow one, or else a copy.
     pub fn reshape(mut self, shape: &[usize]) -> Result<Self> {
         assert!(shape.iter().product::<usize>() == self.spec.count());

@@ -7,7 +7,7 @@ use tynx_burn::{DType, Dims, Result, Spec};
 use super::elementwise::apply;
 use super::epilogue::Epilogue;
 use super::gemm::micro::{Kernels, Panel};
-use super::gemm::{Finish, Product, Stack};
+use super::gemm::{Finish, Product, Stack, Words};
 use super::thin;
 use crate::axis::Axis;
 use crate::memory::Block;
@@ -19,7 +19,7 @@ use crate::threads::{SyncPtr, parallel_rows};
 /// A product's three stacks. If `b` is one matrix, the batch joins the rows. If it `is_packed`, its
 /// stack has no address.
 #[inline]
-fn stacks(a: &Tensor, b: &Tensor, c: &Tensor, is_packed: bool) -> [Stack; 3] {
+pub fn stacks(a: &Tensor, b: &Tensor, c: &Tensor, is_packed: bool) -> [Stack; 3] {
     let rank = c.rank();
     let shared = (0..rank - 2).all(|axis| b.broadcast_stride(axis, rank) == 0);
     let first_row = if shared { 0 } else { rank - 2 };
@@ -92,7 +92,7 @@ unsafe fn multiply_row(a: &Tensor, panels: *const f32, finish: Finish, result: &
             c: result.ptr::<f32>().wrapping_add(column),
             accumulate: false,
             finish: finish.moved(0, column),
-            integer: false,
+            words: Words::Floats,
             next: std::ptr::null(),
         };
         // SAFETY: the caller vouches for the panels and the result, and `a` has one row of `depth`.
@@ -210,8 +210,12 @@ pub fn matmul_integer([a, b, a_zero, b_zero]: [Tensor; 4], spec: &Spec) -> Resul
     let packed = kept.map_or_else(|| pack().map(Arc::new), Ok)?;
     // SAFETY: `left` and `target` walk their tensors' own indices, and B is read only as packed.
     unsafe {
-        Product { packed: Some(&packed), integer: true, ..Product::new(&left, &right, &target) }
-            .run()?
+        Product {
+            packed: Some(&packed),
+            words: Words::Shorts,
+            ..Product::new(&left, &right, &target)
+        }
+        .run()?
     };
     Ok(result)
 }

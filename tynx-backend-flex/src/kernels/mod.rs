@@ -2,6 +2,7 @@
 
 pub mod adam;
 pub mod attention;
+pub mod bfloat;
 pub mod blocks;
 mod columns;
 pub mod concat;

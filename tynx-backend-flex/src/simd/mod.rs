@@ -96,6 +96,15 @@ pub fn isa() -> Isa {
     ISAS[CHOSEN.load(Ordering::Relaxed) as usize].0
 }
 
+/// Whether the chosen instruction set comes with a dot product of bfloat16.
+#[inline]
+pub fn has_bfloat_dot() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return isa() == Isa::Avx512 && is_x86_feature_detected!("avx512bf16");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// A vector of `f32`.
 pub trait Simd:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>

@@ -272,7 +272,7 @@ where
 }
 
 /// Declares `vpdpbusd` in assembly, for the reason that [`add_pair_products`] has.
-macro_rules! quads {
+macro_rules! dot_instruction {
     ($name:ident, $feature:literal, $ints:ty, $register:ident, $instruction:literal) => {
         #[inline]
         #[target_feature(enable = $feature)]
@@ -292,8 +292,22 @@ macro_rules! quads {
     };
 }
 
-quads!(add_wide_quads, "avx512f,avx512vnni", __m512i, zmm_reg, "vpdpbusd {}, {}, {}");
-quads!(add_quads, "avx2,avxvnni", __m256i, ymm_reg, "{{vex}} vpdpbusd {}, {}, {}");
+dot_instruction!(add_wide_quads, "avx512f,avx512vnni", __m512i, zmm_reg, "vpdpbusd {}, {}, {}");
+dot_instruction!(add_quads, "avx2,avxvnni", __m256i, ymm_reg, "{{vex}} vpdpbusd {}, {}, {}");
+
+dot_instruction!(add_bfloat_pairs, "avx512f,avx512bf16", __m512, zmm_reg, "vdpbf16ps {}, {}, {}");
+
+impl Avx512 {
+    /// Adds to each lane the dot product of the pairs of bfloat16 in those of `a` and `b`.
+    ///
+    /// # Safety
+    /// The CPU must have AVX-512 BF16.
+    #[inline(always)]
+    pub unsafe fn add_bfloat_products(self, a: Self, b: Self) -> Self {
+        // SAFETY: the caller vouches for the instruction.
+        Self(unsafe { add_bfloat_pairs(self.0, a.0, b.0) })
+    }
+}
 
 impl Dot for Avx512Vnni {
     type V = Self;

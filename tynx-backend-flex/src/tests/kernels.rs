@@ -1,4 +1,4 @@
-use tynx_burn::{Binary, Combine, Dims, Op, Reduce, Scalar, Unary, Window};
+use tynx_burn::{Binary, Combine, DType, Dims, Op, Reduce, Scalar, Unary, Window};
 
 use super::{Random, at, elements, expect, for_seeds, indices_of, run, with};
 use crate::tensor::Tensor;
@@ -204,5 +204,29 @@ fn pools() {
         });
         let g = random.tensor(y.shape());
         expect_adjoint(&g, &y, &one(Op::MaxPoolBackward { window, kernel }, &[&g, &x]), &x);
+    });
+}
+
+#[test]
+fn bfloat_products() {
+    for_seeds(60, |random| {
+        let [rows, depth, columns] = [14, 120, 80].map(|most| random.within(1..=most));
+        let lead = random.shape(0..=1, 3);
+        let others = if random.flag() { &lead[..] } else { &[] };
+        let cast = |x: &Tensor, dtype| one(Op::Cast { dtype }, &[x]);
+        let mut operand = |lead: &[usize], rows: usize, columns: usize| {
+            let skipped = random.within(0..=2);
+            let whole = random.tensor(&[lead, &[rows, columns + skipped]].concat());
+            cast(&whole, DType::BF16).narrow(lead.len() + 1, skipped, columns, 1)
+        };
+        let (a, b) = (operand(&lead, rows, depth), operand(others, depth, columns));
+        let exact = one(Op::Matmul, &[&cast(&a, DType::F32), &cast(&b, DType::F32)]);
+        // The second call packs `b`, and the third finds it packed.
+        for _ in 0..3 {
+            let product = cast(&one(Op::Matmul, &[&a, &b]), DType::F32);
+            for (got, wanted) in elements(&product).into_iter().zip(elements(&exact)) {
+                assert!((got - wanted).abs() <= wanted.abs() / 255.0 + 1e-5, "{got} for {wanted}");
+            }
+        }
     });
 }

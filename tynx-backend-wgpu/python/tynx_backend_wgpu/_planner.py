@@ -66,6 +66,8 @@ class Planner:
         self.primitive = self.label = ""
         self.max_reads = adapter.max_bindings - 2
         """Leaves a binding for the result and one for faults."""
+        self.checked_indices: dict[tuple[Value, int], Load] = {}
+        """By the size of their axis. A decoder's layers all write their caches at one place."""
         self._stored: dict[tuple[Value, Shape], Load] = {}
         self._aligned: dict[tuple[Value, bool], Load] = {}
         self._halves: dict[Slot, Slot | None] = {}

@@ -1,6 +1,6 @@
-"""Automatic mixed precision: products in float16, and a loss scale that keeps small gradients.
+"""Automatic mixed precision: products in 16 bits, and a loss scale that keeps small gradients.
 
-For "cpu" and "cuda" both classes warn and switch themselves off, as PyTorch's do without CUDA.
+Where that would gain nothing, both classes warn and switch themselves off, as PyTorch's do.
 """
 
 from __future__ import annotations
@@ -14,8 +14,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tynx import _dtypes
-from tynx._autocast import caster
-from tynx._devices import Device, as_device, backend_for, has_dtype
+from tynx._autocast import Caster, caster, narrow_products
+from tynx._devices import Device, as_device, backend_for
+from tynx._dtypes import DType
 from tynx._engine.state import committing, current, no_grad
 from tynx._engine.tensor import Tensor
 from tynx._engine.tracing import guard_value, outside_trace
@@ -26,24 +27,22 @@ from tynx.optim.optimizer import Optimizer
 __all__ = ["GradScaler", "autocast"]
 
 
-def _device_for(name: str, device: str, dtype: Any = None) -> Device | None:
-    """The device, or with a warning None if it has no mixed precision."""
+def _offer(name: str, device: str, dtype: Any) -> tuple[Device, DType] | None:
+    """The device and its 16-bit dtype, or with a warning None if it has no such mixed precision."""
     if device.startswith("cuda"):
         reason = "tynx has no CUDA backend"
-    elif device in ("cpu", backend_for("cpu")):
-        reason = "the CPU backend has no 16-bit products on this processor"
-    elif not has_dtype(as_device(device), _dtypes.float16):
-        reason = f"the backend {str(device)!r} has no float16"
-    elif dtype is not None and _dtypes.as_dtype(dtype) is not _dtypes.float16:
-        reason = f"its only dtype is float16, not {dtype}"
     else:
-        return as_device(device)
+        offered = list(narrow_products(as_device(device)))
+        if offered and (wanted := _dtypes.as_dtype(dtype or offered[0])) in offered:
+            return as_device(device), wanted
+        has = f"{' and '.join(offered)}, not {dtype}" if offered else "no 16-bit dtype"
+        reason = f"on this processor the backend {str(device)!r} has fast products in {has}"
     warnings.warn(f"{name}: {reason}, so this is disabled and float32 is kept", stacklevel=3)
     return None
 
 
 class autocast(contextlib.ContextDecorator):
-    """A block in which products, convolutions and attention on a backend run in float16.
+    """A block in which products run in 16 bits: float16 on a GPU, and bfloat16 on a CPU.
 
     Softmax, norms, sums, `exp`, `log` and `pow` run in float32, and other operations in the wider
     of their operands' dtypes. With `enabled=False` it suspends an outer block.
@@ -56,15 +55,18 @@ class autocast(contextlib.ContextDecorator):
         enabled: bool = True,
         cache_enabled: bool | None = None,
     ) -> None:
-        device = _device_for("autocast", device_type, dtype) if enabled else None
-        self._type = str(device_type).partition(":")[0]
-        self._hook = None if device is None else caster(device.type)
+        name = str(device_type).partition(":")[0]
+        self._type, self._hook = "cpu" if name == backend_for("cpu") else name, None
+        if enabled and (offer := _offer("autocast", device_type, dtype)):
+            device, dtype = offer
+            self._hook = caster(device.type, dtype, frozenset(narrow_products(device)[dtype]))
         self._outer: dict[int, list[Any]] = {}
         """By thread, since a decorator is one object in all of them."""
 
     def __enter__(self) -> None:
-        self._outer.setdefault(threading.get_ident(), []).append(current.autocast)
-        if self._hook is not None or current.autocast is caster(self._type):
+        outer = current.autocast
+        self._outer.setdefault(threading.get_ident(), []).append(outer)
+        if self._hook is not None or (type(outer) is Caster and outer.device_type == self._type):
             current.autocast = self._hook
 
     def __exit__(self, *exception: object) -> None:
@@ -87,7 +89,9 @@ class GradScaler:
         growth_interval: int = 2000,
         enabled: bool = True,
     ) -> None:
-        self._device = _device_for("GradScaler", device) if enabled else None
+        # bfloat16 has float32's range, and needs no scale.
+        offer = _offer("GradScaler", device, _dtypes.float16) if enabled else None
+        self._device = offer[0] if offer else None
         self._overflows: dict[int, Tensor] = {}
         """For each optimizer that was unscaled since `update`, whether a gradient overflowed."""
         self._stepped: set[int] = set()

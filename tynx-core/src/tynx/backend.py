@@ -96,6 +96,8 @@ class Backend(Protocol):
     - `compile`: see `CompilingBackend`. Without it, core replays a graph through `run`.
     - `describe() -> Mapping[str, str]`: facts for `tynx info`, such as adapters or instruction set.
     - `precisions`: the values of `Graph.precision` that it offers. By default, only "float32".
+    - `narrow_products`: for each 16-bit dtype that `autocast` may use, the primitives that it
+      narrows. By default, all products in float16, if the backend holds it.
     - `binds_sizes`: if true, its executables have `resized`, and its graphs may hold `Size`s.
     - `get_num_threads() -> int` and `set_num_threads(count)`.
     - `set_own_threads(count) -> int`: overrules that count for the calling thread, or with 0 stops

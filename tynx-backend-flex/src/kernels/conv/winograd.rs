@@ -11,6 +11,7 @@ use tynx_burn::Result;
 use super::transforms::{Square, Tile, Transform, transform};
 use super::{Filters, Output, Source};
 use crate::axis::Axis;
+use crate::kernels::gemm::Words;
 use crate::kernels::gemm::micro::{Kernels, Panel, TILE_ROWS};
 use crate::kernels::gemm::{Finish, Product, Stack};
 use crate::kernels::window::Windows;
@@ -255,7 +256,7 @@ impl Job<'_> {
                     c: c.wrapping_add(point * c_stride),
                     accumulate: false,
                     finish: Finish::NONE,
-                    integer: false,
+                    words: Words::Floats,
                     next: b.wrapping_add(b_stride),
                 };
                 // SAFETY: these are one point's matrices in the scratch and in the packed filters.

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::micro::{Kernels, Panel, TILE_ROWS};
 use super::pack::{pack_panel, pack_tiles, tile_stride};
-use super::{Finish, Matrix};
+use super::{Finish, Matrix, Words};
 use crate::axis::Axis;
 use crate::kernels::elementwise::{Function, apply};
 use crate::memory::Scratch;
@@ -18,8 +18,6 @@ pub enum Right<'a> {
     Strided(Matrix<'a>),
     /// Panel after panel, each over the whole depth.
     Packed(*const f32),
-    /// As `Packed`, where the elements of both operands are pairs of `i16` and the result is `i32`.
-    Pairs(*const f32),
 }
 
 /// Where a product goes. Its columns are contiguous.
@@ -27,6 +25,8 @@ pub enum Right<'a> {
 pub struct Target<'a> {
     pub start: *mut f32,
     pub rows: &'a Axis,
+    /// Those of both operands.
+    pub words: Words,
     pub accumulate: bool,
     pub finish: Finish,
     /// Applied last, while the block is in the cache.
@@ -35,7 +35,14 @@ pub struct Target<'a> {
 
 impl<'a> Target<'a> {
     pub fn new(start: *mut f32, rows: &'a Axis) -> Self {
-        Self { start, rows, accumulate: false, finish: Finish::NONE, function: None }
+        Self {
+            start,
+            rows,
+            words: Words::Floats,
+            accumulate: false,
+            finish: Finish::NONE,
+            function: None,
+        }
     }
 }
 
@@ -106,7 +113,7 @@ pub unsafe fn multiply(a: Matrix, b: Right, c: Target, rows: Range<usize>, colum
             let count = kernels.width.min(columns.end - column);
             let width = kernels.padded(count);
             let (b_start, b_step, next) = match b {
-                Right::Packed(panels) | Right::Pairs(panels) => {
+                Right::Packed(panels) => {
                     let at = |column: usize, start: usize| {
                         panels.wrapping_add(column * depth + start * width)
                     };
@@ -141,7 +148,7 @@ pub unsafe fn multiply(a: Matrix, b: Right, c: Target, rows: Range<usize>, colum
                 c: c.start.wrapping_add(column),
                 accumulate: c.accumulate || start > 0,
                 finish: if range.end == depth { c.finish.moved(0, column) } else { Finish::NONE },
-                integer: matches!(b, Right::Pairs(_)),
+                words: c.words,
                 next,
             };
             // SAFETY: the panel describes parts of the operands, or of their packed copies.

@@ -4,6 +4,7 @@
 //! That is what makes a convolution a product without copying patches.
 
 use super::Finish;
+use super::words::{Floats, Multiply, Shorts, Words};
 use crate::simd::{self, Isa, Simd, prefetch};
 
 pub const TILE_ROWS: usize = 6;
@@ -26,8 +27,7 @@ pub struct Panel<'a> {
     /// Whether to add to C, instead of replacing it.
     pub accumulate: bool,
     pub finish: Finish,
-    /// The elements are pairs of `i16`, and C is `i32`.
-    pub integer: bool,
+    pub words: Words,
     /// The panel that comes next, to be fetched meanwhile, or null.
     pub next: *const f32,
 }
@@ -43,36 +43,43 @@ pub struct Kernels {
     pub width: usize,
     /// The longest block of the depth.
     pub depth: usize,
-    /// By the number of vectors, then of rows, each less one.
-    float: &'static [[Kernel; TILE_ROWS]],
-    integer: &'static [[Kernel; TILE_ROWS]],
+    float: Table,
+    integer: Table,
 }
 
+/// By the number of vectors, then of rows, each less one.
+type Table = &'static [[Kernel; TILE_ROWS]];
+
 macro_rules! kernels {
-    ($float:ty, $integer:ty, depth $depth:literal, vectors [$($vectors:literal),+] $(, $features:literal, $more:literal)?) => {{
-        $(#[target_feature(enable = $features)])?
-        unsafe fn float<const M: usize, const N: usize>(panel: &Panel, a: &[isize], c: &[isize], ahead: &mut Ahead) {
-            // SAFETY: the caller's promises are passed on.
-            unsafe { tiles::<$float, M, N, false>(panel, a, c, ahead) }
-        }
-        $(#[target_feature(enable = $features, enable = $more)])?
-        unsafe fn integer<const M: usize, const N: usize>(panel: &Panel, a: &[isize], c: &[isize], ahead: &mut Ahead) {
-            // SAFETY: the caller's promises are passed on.
-            unsafe { tiles::<$integer, M, N, true>(panel, a, c, ahead) }
-        }
+    ($float:ty, $integer:ty, depth $depth:literal, vectors $vectors:tt $(, $features:literal, $more:literal)?) => {{
+        const FLOAT: Table = kernels!(@ table Floats<$float>, $vectors $(, $features)?);
         const KERNELS: Kernels = Kernels {
             lanes: <$float>::LANES,
-            width: <$float>::LANES * [$($vectors),+].len(),
+            width: <$float>::LANES * FLOAT.len(),
             depth: $depth,
-            float: &[$(kernels!(@ float $vectors)),+],
-            integer: &[$(kernels!(@ integer $vectors)),+],
+            float: FLOAT,
+            integer: kernels!(@ table Shorts<$integer>, $vectors $(, $features, $more)?),
         };
         &KERNELS
+    }};
+    (@ table $multiply:ty, [$($vectors:literal),+] $(, $features:literal)*) => {{
+        $(#[target_feature(enable = $features)])*
+        unsafe fn kernel<const M: usize, const N: usize>(panel: &Panel, a: &[isize], c: &[isize], ahead: &mut Ahead) {
+            // SAFETY: the caller's promises are passed on.
+            unsafe { tiles::<$multiply, M, N>(panel, a, c, ahead) }
+        }
+        &[$(kernels!(@ kernel $vectors)),+]
     }};
     (@ $kernel:ident $n:literal) => {
         [$kernel::<1, $n>, $kernel::<2, $n>, $kernel::<3, $n>, $kernel::<4, $n>, $kernel::<5, $n>, $kernel::<6, $n>]
     };
 }
+
+#[cfg(target_arch = "x86_64")]
+const BFLOAT: Table =
+    kernels!(@ table super::words::Bfloats, [1, 2, 3, 4], "avx512f,avx512dq,avx512vl,avx512bf16");
+#[cfg(not(target_arch = "x86_64"))]
+const BFLOAT: Table = &[];
 
 impl Kernels {
     #[inline]
@@ -113,7 +120,12 @@ impl Kernels {
     #[inline]
     pub unsafe fn sweep(&self, panel: &Panel, a_rows: &[isize], c_rows: &[isize]) {
         let (rows, width) = (a_rows.len(), self.padded(panel.columns));
-        let table = if panel.integer { self.integer } else { self.float };
+        let table = match panel.words {
+            Words::Floats => self.float,
+            Words::Shorts => self.integer,
+            Words::Bfloats if simd::has_bfloat_dot() => BFLOAT,
+            Words::Bfloats => unreachable!("only AVX-512 BF16 multiplies pairs of bfloat16"),
+        };
         let kernels = &table[(width >> self.lanes.trailing_zeros()) - 1];
         let mut ahead = match panel.next.is_null() {
             true => (panel.b.cast(), 0),
@@ -161,26 +173,22 @@ fn opaque(mut offset: isize) -> isize {
 /// Each row of A must have an element at `offset`, and `b` must have `N` vectors.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "the indices name registers")]
-unsafe fn step<V: Simd, const M: usize, const N: usize, const INTEGER: bool>(
-    sums: &mut [[V; N]; M],
+unsafe fn step<P: Multiply, const M: usize, const N: usize>(
+    sums: &mut [[P::V; N]; M],
     a: &[*const f32; M],
     offset: isize,
     b: *const f32,
 ) {
-    let mut row = [V::zero(); N];
+    let mut row = [P::V::zero(); N];
     for j in 0..N {
         // SAFETY: the caller vouches for `N` vectors.
-        row[j] = unsafe { V::load(b.add(j * V::LANES)) };
+        row[j] = unsafe { P::V::load(b.add(j * P::V::LANES)) };
     }
     for i in 0..M {
         // SAFETY: the caller vouches for this element.
-        let x = V::splat(unsafe { *a[i].wrapping_offset(offset) });
+        let x = P::V::splat(unsafe { *a[i].wrapping_offset(offset) });
         for j in 0..N {
-            sums[i][j] = if INTEGER {
-                sums[i][j].add_pair_products(x, row[j])
-            } else {
-                x.mul_add(row[j], sums[i][j])
-            };
+            sums[i][j] = P::add_product(sums[i][j], x, row[j]);
         }
     }
 }
@@ -189,7 +197,7 @@ unsafe fn step<V: Simd, const M: usize, const N: usize, const INTEGER: bool>(
 ///
 /// The loop's own instructions count: a core that runs two threads decodes only half as many.
 #[inline(always)]
-unsafe fn tiles<V: Simd, const M: usize, const N: usize, const INTEGER: bool>(
+unsafe fn tiles<P: Multiply, const M: usize, const N: usize>(
     panel: &Panel,
     a_rows: &[isize],
     c_rows: &[isize],
@@ -197,37 +205,31 @@ unsafe fn tiles<V: Simd, const M: usize, const N: usize, const INTEGER: bool>(
 ) {
     // SAFETY: the caller's promises are passed on. Constant steps become parts of the addresses.
     unsafe {
-        match (panel.a_step, panel.b_step == N * V::LANES) {
-            (1, true) if M >= 4 => tiles_by::<V, M, N, INTEGER, 1>(panel, a_rows, c_rows, ahead),
-            (PACKED_STEP, true) if M == TILE_ROWS && !INTEGER => {
-                tiles_by::<V, M, N, INTEGER, PACKED_STEP>(panel, a_rows, c_rows, ahead)
+        match (panel.a_step, panel.b_step == N * P::V::LANES) {
+            (1, true) if M >= 4 => tiles_by::<P, M, N, 1>(panel, a_rows, c_rows, ahead),
+            (PACKED_STEP, true) if M == TILE_ROWS && !P::INTEGER => {
+                tiles_by::<P, M, N, PACKED_STEP>(panel, a_rows, c_rows, ahead)
             }
-            _ => tiles_by::<V, M, N, INTEGER, 0>(panel, a_rows, c_rows, ahead),
+            _ => tiles_by::<P, M, N, 0>(panel, a_rows, c_rows, ahead),
         }
     }
 }
 
 /// Unless `A_STEP` is 0, it is the panel's, and B's rows follow on.
 #[inline(always)]
-unsafe fn tiles_by<
-    V: Simd,
-    const M: usize,
-    const N: usize,
-    const INTEGER: bool,
-    const A_STEP: isize,
->(
+unsafe fn tiles_by<P: Multiply, const M: usize, const N: usize, const A_STEP: isize>(
     panel: &Panel,
     a_rows: &[isize],
     c_rows: &[isize],
     ahead: &mut Ahead,
 ) {
     let (a_step, b_step) =
-        if A_STEP == 0 { (panel.a_step, panel.b_step) } else { (A_STEP, N * V::LANES) };
+        if A_STEP == 0 { (panel.a_step, panel.b_step) } else { (A_STEP, N * P::V::LANES) };
     // A row of B of one cache line is fetched ahead in time by one request in each round.
-    let requests = if N * V::LANES <= 16 { 1 } else { ROUND };
+    let requests = if N * P::V::LANES <= 16 { 1 } else { ROUND };
     let (mut next, next_step) = (ahead.0, (ahead.1 * ROUND / requests).min(64));
     for (a_rows, c_rows) in a_rows.as_chunks::<M>().0.iter().zip(c_rows.as_chunks::<M>().0) {
-        let mut sums = [[V::zero(); N]; M];
+        let mut sums = [[P::V::zero(); N]; M];
         let mut a = [panel.a; M];
         for i in 0..M {
             a[i] = panel.a.wrapping_offset(a_rows[i]);
@@ -237,7 +239,7 @@ unsafe fn tiles_by<
             for _ in 0..len / ROUND {
                 for turn in 0..ROUND {
                     // SAFETY: `offset` is within the segment, and `b` is its row of the panel.
-                    unsafe { step::<V, M, N, INTEGER>(&mut sums, &a, offset, b) };
+                    unsafe { step::<P, M, N>(&mut sums, &a, offset, b) };
                     if turn < requests {
                         prefetch(next);
                         next = next.wrapping_add(next_step);
@@ -251,17 +253,15 @@ unsafe fn tiles_by<
             // The opaque count keeps LLVM from copying this loop's body three times.
             for _ in 0..opaque((len % ROUND) as isize) {
                 // SAFETY: as above.
-                unsafe { step::<V, M, N, INTEGER>(&mut sums, &a, offset, b) };
+                unsafe { step::<P, M, N>(&mut sums, &a, offset, b) };
                 (offset, b) = (opaque(offset + a_step), b.wrapping_add(b_step));
             }
         }
         // SAFETY: the caller vouches for `columns` elements in each of these rows of C.
         unsafe {
-            match panel.columns - (N - 1) * V::LANES {
-                last if last == V::LANES => {
-                    store::<V, M, N, INTEGER>(panel, sums, c_rows, V::LANES)
-                }
-                last => store::<V, M, N, INTEGER>(panel, sums, c_rows, last),
+            match panel.columns - (N - 1) * P::V::LANES {
+                last if last == P::V::LANES => store::<P, M, N>(panel, sums, c_rows, P::V::LANES),
+                last => store::<P, M, N>(panel, sums, c_rows, last),
             }
         }
     }
@@ -270,9 +270,9 @@ unsafe fn tiles_by<
 
 /// `last` is the number of columns in the last vector.
 #[inline(always)]
-unsafe fn store<V: Simd, const M: usize, const N: usize, const INTEGER: bool>(
+unsafe fn store<P: Multiply, const M: usize, const N: usize>(
     panel: &Panel,
-    mut sums: [[V; N]; M],
+    mut sums: [[P::V; N]; M],
     c_rows: &[isize; M],
     last: usize,
 ) {
@@ -280,8 +280,8 @@ unsafe fn store<V: Simd, const M: usize, const N: usize, const INTEGER: bool>(
         (|$sum:ident, $row:ident, $column:ident, $count:ident| $body:expr) => {
             for i in 0..M {
                 for j in 0..N {
-                    let ($sum, $row, $column) = (&mut sums[i][j], c_rows[i], j * V::LANES);
-                    let $count = if j + 1 < N { V::LANES } else { last };
+                    let ($sum, $row, $column) = (&mut sums[i][j], c_rows[i], j * P::V::LANES);
+                    let $count = if j + 1 < N { P::V::LANES } else { last };
                     $body
                 }
             }
@@ -292,19 +292,24 @@ unsafe fn store<V: Simd, const M: usize, const N: usize, const INTEGER: bool>(
     unsafe {
         if panel.accumulate {
             each!(|sum, row, column, count| {
-                let held = V::load_up_to(c.offset(row).add(column), count);
-                *sum = if INTEGER { sum.add_ints(held) } else { *sum + held };
+                let held = P::V::load_up_to(c.offset(row).add(column), count);
+                *sum = if P::INTEGER { sum.add_ints(held) } else { *sum + held };
             });
         }
-        if !INTEGER && !bias.is_null() {
-            each!(|sum, _row, column, count| *sum = *sum + V::load_up_to(bias.add(column), count));
+        if !P::INTEGER && !bias.is_null() {
+            each!(
+                |sum, _row, column, count| *sum = *sum + P::V::load_up_to(bias.add(column), count)
+            );
         }
-        if !INTEGER && !residual.is_null() {
+        if !P::INTEGER && !residual.is_null() {
             each!(|sum, row, column, count| *sum =
-                *sum + V::load_up_to(residual.offset(row).add(column), count));
+                *sum + P::V::load_up_to(residual.offset(row).add(column), count));
         }
-        if !INTEGER && let Some((low, high)) = clamp {
-            each!(|sum, _row, _column, _count| *sum = V::splat(high).min(V::splat(low).max(*sum)));
+        if !P::INTEGER
+            && let Some((low, high)) = clamp
+        {
+            each!(|sum, _row, _column, _count| *sum =
+                P::V::splat(high).min(P::V::splat(low).max(*sum)));
         }
         each!(|sum, row, column, count| sum.store_up_to(c.offset(row).add(column), count));
     }

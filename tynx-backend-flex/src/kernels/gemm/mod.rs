@@ -5,6 +5,7 @@
 mod block;
 pub mod micro;
 mod pack;
+mod words;
 
 use std::ops::Range;
 use std::ptr;
@@ -13,6 +14,7 @@ use tynx_burn::Result;
 
 pub use block::{Right, Target, multiply};
 use micro::{Kernels, TILE_ROWS};
+pub use words::Words;
 
 use super::elementwise::Function;
 use crate::axis::Axis;
@@ -173,8 +175,7 @@ pub struct Product<'a> {
     pub b: &'a Stack,
     /// The result of `b.pack()`, if it is at hand.
     pub packed: Option<&'a Block>,
-    /// The elements of `a` and `packed` are pairs of `i16`, and those of `c` are `i32`.
-    pub integer: bool,
+    pub words: Words,
     /// Its columns are contiguous.
     pub c: &'a Stack,
     pub finish: Finish,
@@ -190,7 +191,7 @@ impl<'a> Product<'a> {
             b,
             c,
             packed: None,
-            integer: false,
+            words: Words::Floats,
             finish: Finish::NONE,
             bias_step: 0,
             function: None,
@@ -214,13 +215,13 @@ impl<'a> Product<'a> {
 
         let task = |index: usize, rows: Range<usize>, columns: Range<usize>| {
             let b = match packed.map(|panels| panels.at((index * self.b.packed_len()) as isize)) {
-                Some(panels) if self.integer => Right::Pairs(panels),
                 Some(panels) => Right::Packed(panels),
                 None => Right::Strided(self.b.matrix(index)),
             };
             let (offset, bias) = (self.c.batch.offset(index), index * self.bias_step);
             let finish = self.finish.moved(offset - bias as isize, bias);
             let c = Target {
+                words: self.words,
                 finish,
                 function: self.function,
                 ..Target::new(self.c.start.at(offset), &self.c.rows)

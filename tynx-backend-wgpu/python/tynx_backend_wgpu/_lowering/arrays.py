@@ -88,12 +88,13 @@ def _argsort(planner: Planner, x: Value, axis: int, descending: bool) -> Value:
 
 def _checked(planner: Planner, indices: Value, size: int) -> Load:
     """The indices as uint32. One that is out of range is reported, and becomes zero."""
+    if (indices, size) in planner.checked_indices:
+        return planner.checked_indices[indices, size]
     planner.check_count(size)
     site = planner.fault(IndexError, f"index {{value}} is out of range for an axis of size {size}")
     code = "select({0}.x, 0u, report(({0}.y != 0u) | ({0}.x >= {1}), {2}, {0}))"
-    return planner.checked(
-        planner.term(code, "uint32", indices, values.constant(size, "uint32"), site)
-    )
+    term = planner.term(code, "uint32", indices, values.constant(size, "uint32"), site)
+    return planner.checked_indices.setdefault((indices, size), planner.checked(term))
 
 
 def look_up(planner: Planner, x: Value, indices: Value, axis: int, shape: Shape) -> Value:

@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 import tynx
 from tynx.extend.arrays import slice_axis
 from tynx_onnx._ir.values import Value, as_array, as_tensor
+from tynx_onnx._language.graphs import POSITION
 from tynx_onnx._language.network import Network
 from tynx_onnx._language.wiring import IDS, MASK
 
 _PROMPT_CHUNK = 512
 """A long prompt is read in parts, so that its activations take bounded memory."""
+_LEAST_ROOM = 512
 
 
 class Cache(NamedTuple):
@@ -23,6 +25,17 @@ class Cache(NamedTuple):
 
     length: int
     values: Sequence[Any]
+    room: int = 0
+    """The positions that its tensors have, if those are not just `length`."""
+
+    def with_room(self, room: int) -> Cache:
+        """Only attention's keys and values, whose third axis grows, can be given room."""
+        if room == self.room:
+            return self
+        values = [slice_axis(x, 2, 0, self.length) for x in self.values]
+        if room:
+            values = [tynx.nn.functional.pad(x, (0, 0, 0, room - self.length)) for x in values]
+        return Cache(self.length, values, room)
 
 
 EMPTY = Cache(0, ())
@@ -31,21 +44,30 @@ EMPTY = Cache(0, ())
 class _Stepper:
     def __init__(self, network: Network, cache_keys: Sequence[str]) -> None:
         self.network, self._runner = network, network.stepper(cache_keys)
+        # A CPU binds new sizes for next to nothing. A GPU would have to plan its kernels again.
+        is_own = list(network.wiring.slots) == list(cache_keys)
+        self._roomy = network.roomy_stepper() if is_own and network.device.type != "cpu" else None
 
     def __call__(self, tokens: Sequence[int], cache: Cache) -> tuple[NDArray[Any], Cache]:
         network, total = self.network, cache.length + len(tokens)
         shapes, dtypes = network.leading_shapes(1, len(tokens), total), network.leading_dtypes()
-        given: list[Value] = []
+        arrays = {}
         for name, shape, dtype in zip(network.leading, shapes, dtypes, strict=True):
-            array = np.empty(shape, dtype)
+            arrays[name] = array = np.empty(shape, dtype)
             array[...] = (
                 tokens if name == IDS else 1 if name == MASK else range(cache.length, total)
             )
-            given.append(tynx.from_numpy(array, device=network.device))
+        runner, room = self._runner, 0
+        if self._roomy is not None and cache.length and len(tokens) == 1:
+            runner, room = self._roomy, max(1 << cache.length.bit_length(), _LEAST_ROOM)
+            arrays.pop(MASK, None)
+            arrays = {POSITION: np.array([cache.length], np.int32), **arrays}
+        given: list[Value] = [tynx.from_numpy(x, device=network.device) for x in arrays.values()]
         with tynx.no_grad():
-            given += cache.values if cache.length else network.empty_cache(1)
-            logits, *values = self._runner(given)
-        return as_array(logits).reshape(-1).astype(np.float32, copy=False), Cache(total, values)
+            given += cache.with_room(room).values if cache.length else network.empty_cache(1)
+            logits, *values = runner(given)
+        scores = as_array(logits).reshape(-1).astype(np.float32, copy=False)
+        return scores, Cache(total, values, room)
 
 
 class Decoder:

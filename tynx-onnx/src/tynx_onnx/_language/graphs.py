@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -13,6 +13,9 @@ from tynx_onnx._language.wiring import BRANCH, IDS, MASK
 
 ONE = "#one"
 """A constant that the rewritten graph needs."""
+
+POSITION = "#position"
+"""The input that says where in a roomy cache a token goes."""
 
 _OPSET = 21
 _PRODUCTS = {"MatMul", "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits", "FusedMatMul"}
@@ -70,6 +73,27 @@ def _unpadded(node: OnnxNode, last: str) -> OnnxNode:
         return node
     inputs = (*node.inputs[:5], last, *node.inputs[6:])
     return replace(node, inputs=inputs, attributes=node.attributes | {"sliding_window_cache": 0})
+
+
+def with_roomy_cache(graph: OnnxGraph, pasts: Sequence[str]) -> OnnxGraph | None:
+    """The graph for a cache with spare room, which takes a position in the place of its mask.
+
+    None unless attention that can write into such a cache is all that reads it or the mask.
+    """
+    room, nodes, written = _added(POSITION, "room"), [], set()
+    for node in graph.nodes:
+        if node.op_type == "GroupQueryAttention" and {*node.inputs[3:5]} <= {*pasts}:
+            written.update(node.inputs[3:5])
+            node = replace(node, inputs=(*node.inputs[:5], POSITION, room, *node.inputs[7:]))
+        elif not {*pasts}.isdisjoint(node.needs):
+            return None
+        nodes.append(node)
+    if not pasts or written != {*pasts}:
+        return None
+    inputs = [POSITION, *(name for name in graph.inputs if name != MASK)]
+    size = _node("Shape", [pasts[0]], room, start=2, end=3)
+    roomy = OnnxGraph([size, *nodes], inputs, graph.outputs).pruned()
+    return None if any(MASK in node.needs for node in roomy.nodes) else roomy
 
 
 def _from_data(graph: OnnxGraph) -> set[str]:

@@ -91,6 +91,13 @@ class Network:
             axes[slot.past.name] = {} if slot.axis is None else {slot.axis: "past"}
         return self._plan(graphs.last_position_only(self._graph, presents), axes)
 
+    def roomy_stepper(self) -> Runner | None:
+        """From a position, one token and a cache with spare room, so that no size changes."""
+        slots = self.wiring.slots.values()
+        graph = graphs.last_position_only(self._graph, [slot.present for slot in slots])
+        roomy = graphs.with_roomy_cache(graph, [slot.past.name for slot in slots])
+        return roomy and self._plan(roomy, {slot.past.name: {2: "room"} for slot in slots})
+
     def empty_cache(self, batch: int) -> list[Tensor]:
         return [
             self._zeros(slot, (batch, *self._cache_shapes[slot.present][1:]))

@@ -30,7 +30,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         )
     columns = weight if len(weight.shape) == 1 else apply(permute, (weight,), _TRANSPOSE)
     product = matmul(input, columns)
-    if current.autocast is not None and bias is not None and product.dtype is _dtypes.float16:
+    if bias is not None and product.dtype is getattr(current.autocast, "dtype", None):
         bias = bias.to(product.dtype)
     return product if bias is None else product + bias
 
