@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from onnx import defs
+from onnxruntime.capi import _pybind_state
 
 from support import node_cases
 from tynx_onnx import _operators  # noqa: F401
@@ -18,16 +19,10 @@ _FLOATS = {"float16", "bfloat16", "float", "double"}
 _SIGNED = {f"int{bits}" for bits in (8, 16, 32, 64)}
 _INTEGERS = _SIGNED | {f"u{name}" for name in _SIGNED}
 _NARROW = ("float8", "float6", "float4", "int4", "uint4", "int2", "uint2")
-_STRAIGHT_THROUGH = ("QuantizeLinear",)
-# ONNX Runtime's operators have no schema in the onnx package.
-_INTEGER_PREFIXES = (
-    "QLinear",
-    "QGemm",
-    "QAttention",
-    "GatherBlock",
-    "MatMulInteger",
-    "DequantizeLinear",
-)
+_ROUNDING = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinear", "QGemm", "QEmbed")
+# The data of these is not their first input.
+_TYPED_BY_OUTPUT = ("If", "Loop", "ConstantOfShape", "OneHot", "Where", "QLinearWhere")
+_TYPED_BY_OUTPUT += ("QLinearConcat", "BlackmanWindow", "HammingWindow", "HannWindow")
 
 
 def _elements(parameter):
@@ -35,13 +30,13 @@ def _elements(parameter):
 
 
 def _types(schema, lowering):
-    names = _elements(schema.inputs[0] if schema.inputs else schema.outputs[0])
-    if (
-        schema.name in ("If", "Loop", "ConstantOfShape", "OneHot", "Where")
-        or "Window" in schema.name
-    ):
-        names = _elements(schema.outputs[0])
-    names -= {"complex64", "complex128"}
+    by_output = schema.name in _TYPED_BY_OUTPUT or not schema.inputs
+    data = schema.outputs[0] if by_output else schema.inputs[0]
+    if schema.domain == "ai.onnx.preview.training":  # After the rate and the step count.
+        data = schema.inputs[2]
+    if all(kind.startswith("map") for kind in data.types):
+        return "maps"
+    names = _elements(data) - {"complex64", "complex128"}
     if lowering and not lowering.moves and any(x.is_tensor for x in lowering.signature.inputs[:1]):
         names = {name for name in names if name != "string" and not name.startswith(_NARROW)}
     words = []
@@ -55,24 +50,18 @@ def _types(schema, lowering):
 
 
 def _gradient(name, schema, lowering):
-    if schema is None:
-        passes = any(map(lowering.passes_gradient, range(8)))
-    else:
-        passes = any(
-            _elements(parameter) & _FLOATS
-            and (
-                lowering.passes_gradient(at)
-                if lowering
-                else parameter.differentiation_category.name != "NonDifferentiable"
-            )
-            for at, parameter in enumerate(schema.inputs)
-        )
-        passes &= (
-            any(_elements(output) & _FLOATS for output in schema.outputs)
-            or name in _STRAIGHT_THROUGH
-        )
-    if name in _STRAIGHT_THROUGH and passes:
+    if name.startswith(_ROUNDING):
         return "straight-through"
+    passes = any(
+        _elements(parameter) & _FLOATS
+        and (
+            lowering.passes_gradient(at)
+            if lowering
+            else parameter.differentiation_category.name != "NonDifferentiable"
+        )
+        for at, parameter in enumerate(schema.inputs)
+    )
+    passes &= any(_elements(output) & _FLOATS for output in schema.outputs)
     return "yes" if passes or name in control_flow.OPERATORS else "no"
 
 
@@ -88,13 +77,14 @@ def _runs(name, schema, lowering):
 
 
 def _row(name, versions, schema, lowering):
-    if schema is not None:
-        types = _types(schema, lowering)
-    else:
-        types = "int8, uint8" if name.startswith(_INTEGER_PREFIXES) else "floats"
-        types = "int32" if name.startswith("Embed") else types
+    types = _types(schema, lowering)
     cells = name, versions, types, _gradient(name, schema, lowering), _runs(name, schema, lowering)
     return f"| {' | '.join(cells)} |\n"
+
+
+def _newest_schema(lowering):
+    last = lowering.until - 1 if lowering.until else NEWEST_OPSET
+    return defs.get_schema(lowering.op_type, last, lowering.domain)
 
 
 def _table(title, rows):
@@ -114,9 +104,15 @@ def page():
         lowering = registry.find("", name, NEWEST_OPSET)
         standard.append(_row(name, versions, schemas[-1], lowering))
     built_in = [each for each in registry.all_lowerings() if not each.by_user]
-    microsoft = [_row(e.op_type, "1", None, e) for e in built_in if e.domain == "com.microsoft"]
+    # The onnx package has no schemas for these.
+    theirs = {(each.domain, each.name): each for each in _pybind_state.get_all_operator_schema()}
+    microsoft = [
+        _row(e.op_type, "1", theirs[e.domain, e.op_type], e)
+        for e in built_in
+        if e.domain == "com.microsoft"
+    ]
     others = [
-        _row(e.op_type, "any", None, e)
+        _row(e.op_type, "any", theirs[e.domain, e.op_type], e)
         for e in built_in
         if not e.domain and e.op_type not in history
     ]
@@ -132,7 +128,7 @@ def page():
             _table(
                 domain,
                 [
-                    _row(e.op_type, str(e.since), defs.get_schema(e.op_type, e.since, domain), e)
+                    _row(e.op_type, str(e.since), _newest_schema(e), e)
                     for e in built_in
                     if e.domain == domain
                 ],
