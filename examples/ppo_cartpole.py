@@ -52,8 +52,15 @@ def evaluate(path: Path, episodes: int) -> float:
 
 
 def train(
-    policy: nn.Module, critic: nn.Module, seed: int, gamma: float = 0.98, reward_unit: float = 10
+    policy: nn.Module,
+    seed: int,
+    critic: nn.Module | None = None,
+    gamma: float = 0.98,
+    reward_unit: float = 10,
 ) -> None:
+    if critic is None:
+        layers = nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1)
+        critic = nn.Sequential(*layers, nn.Flatten(0))
     parameters = list(nn.ModuleList([policy, critic]).parameters())
     optimizer = tynx.optim.Adam(parameters, lr=1e-3, eps=1e-5)
 
@@ -114,10 +121,7 @@ def main() -> None:
 
     tynx.manual_seed(args.seed)
     policy = tynx.load(args.policy or untrained_policy(), trainable="auto")
-    critic = nn.Sequential(
-        nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1), nn.Flatten(0)
-    )
-    train(policy, critic, args.seed)
+    train(policy, args.seed)
     with tempfile.TemporaryDirectory() as folder:
         path = args.output or Path(folder, "policy.onnx")
         policy.save(path)

@@ -57,7 +57,7 @@ def main() -> None:
     model = tynx.load(args.policy, trainable="auto", batch="dynamic", expose=[logits])
     critic = nn.Sequential(Output(model, model.outputs[1]), nn.Flatten(0))
     # The file's critic learnt with Stable-Baselines3's discount, on unscaled rewards.
-    train(Output(model, logits), critic, args.seed, gamma=0.99, reward_unit=1)
+    train(Output(model, logits), args.seed, critic, gamma=0.99, reward_unit=1)
     model.save(args.output)
     print(f"mean return after: {evaluate(args.output):.1f}")
 

@@ -74,12 +74,12 @@ def test_greedy_tokens_are_onnx_runtimes_also_when_the_cache_is_reused(folders, 
 @pytest.mark.parametrize("form", ["genai", "4-bit"])
 def test_a_cache_with_spare_room_grows_and_is_cut_back(folders, form, monkeypatch):
     monkeypatch.setattr(decoding, "_LEAST_ROOM", 8)
-    model, expected = LanguageModel(folders[form], backend="numpy"), reference(folders, form)
+    model = LanguageModel(folders[form], backend="numpy")
     first = greedy(model, PROMPT, 12)
-    assert first == expected.greedy(PROMPT, 12)
+    assert first == reference(folders, form).greedy(PROMPT, 12)
     assert model._prepared.memory[3].room == 32
     for prompt in ([*PROMPT, *first, 3], [*PROMPT, *first[:5], 8], [4]):
-        assert greedy(model, prompt) == expected.greedy(prompt, 8)
+        assert greedy(model, prompt) == reference(folders, form).greedy(prompt, 8)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -281,12 +281,12 @@ unsafe fn combined<V: Ints>(how: &Combine, codes: [*const u8; 2], sink: Sink, ru
                 V::load_bytes(codes[0].add(at.start), at.len()).to_floats() - V::splat(zeros[0]);
             let b =
                 V::load_bytes(codes[1].add(at.start), at.len()).to_floats() - V::splat(zeros[1]);
-            let (a, b) = (a * V::splat(gains[0]), b * V::splat(gains[1]));
-            sink.put::<V, false>(
-                if multiplies { a * b } else { a + b },
-                run.start + at.start,
-                at.len(),
-            );
+            // The codes' product is exact, so only its scaling rounds.
+            let result = match multiplies {
+                true => a * b * V::splat(gains[0] * gains[1]),
+                false => a * V::splat(gains[0]) + b * V::splat(gains[1]),
+            };
+            sink.put::<V, false>(result, run.start + at.start, at.len());
         },
     );
 }

@@ -40,7 +40,7 @@ from tynx_onnx._training.model import Model
 
 _OPSETS = range(13, 24)
 _DEFAULT_OPSET = 20
-_READ_BY_A_NODE = r"cannot capture .*tynx_onnx.*"
+_READ_BY_A_NODE = r"cannot capture .*, for node .*"
 _ADVICE_ON_READS = "it depends on the data, which only the loaded model's own save() can keep"
 
 DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str] | Sequence[int]]
