@@ -29,7 +29,7 @@ class Row:
     ours: Setup
     peers: Mapping[str, Setup]
     kind: Literal["warm", "cold", "memory", "added memory"] = "warm"
-    """The time of a repeated call or of the first in a new process; the peak memory, or its rise."""
+    """The time of a repeated call or of the first in a new process; peak memory, or its rise."""
     tolerance: float = 1e-4
     """Of the relative error between our results and each peer's."""
     models: tuple[str, ...] = ()

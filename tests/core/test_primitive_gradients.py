@@ -79,6 +79,8 @@ CASES = [
     *(case("gelu", (2, 3), approximate=how) for how in ["none", "tanh"]),
     *(case(n, (2, 3, 2), axis=1) for n in ["softmax", "log_softmax"]),
     case("layer_norm", (2, 3, 4), (4,), (4,), eps=1e-5),
+    case("swish", (2, 3)),
+    case("channel_products", (2, 3, 4), (2, 3, 4), (3,), (3,)),
     case("batch_norm", (2, 3, 4), (3,), Positive((3,)), (3,), (3,), eps=1e-5),
     case("attention", (2, 2, 3, 4), (2, 2, 5, 4), (2, 2, 5, 3), scale=0.5),
     case("attention", (2, 2, 3, 4), (2, 2, 5, 4), (2, 2, 5, 3), (2, 1, 1, 5), scale=0.5),

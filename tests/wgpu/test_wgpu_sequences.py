@@ -134,9 +134,9 @@ def test_suppressing_many_boxes_takes_few_launches():
         [boxes.astype(np.float32), normal(1, 2, 700)],
         {"overlap": 0.3, "floor": -1.0},
     )
-    function = tynx.compile(lambda *x: PRIMITIVES["suppress_boxes"](*x, limit=200, **settings))
+    function = tynx.compile(lambda *x: PRIMITIVES["suppress_boxes"](*x, limit=400, **settings))
     expected = function(*map(tynx.from_numpy, arrays)).numpy()
-    assert 100 < (expected[0, 0] >= 0).sum() < 200
+    assert 100 < (expected[0, 0] >= 0).sum() < 400
     inputs = [tynx.from_numpy(x).to("wgpu") for x in arrays]
     np.testing.assert_array_equal(function(*inputs).numpy(), expected)
     assert len(tynx.profiler.profile(function, *inputs, repeat=1).steps) <= 5

@@ -66,6 +66,7 @@ const PRIMITIVES: &[(&str, Parse)] = &[
     ("rotary", boxed::<decoder::rotary::Rotary>),
     ("causal_attention", boxed::<decoder::causal::Causal<false>>),
     ("causal_attention_backward", boxed::<decoder::causal::Causal<true>>),
+    ("channel_products", boxed::<crate::kernels::channels::ChannelProducts>),
     ("forest", boxed::<crate::kernels::forest::Forest>),
     ("from_front", boxed::<crate::kernels::indices::FromFront>),
     ("recurrent", boxed::<crate::kernels::recurrent::Forward<false>>),

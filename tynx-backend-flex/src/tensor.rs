@@ -308,8 +308,7 @@ impl Tensor {
         let mut may_release = false;
         let packed = self.packed(form, || {
             may_release = self.cache().is_stable() && !self.is_released();
-            let Some(storage) = self.storage.detached()? else { return pack(self) };
-            pack(&Self(Arc::new(View { storage: Arc::new(storage), ..View::clone(self) })))
+            pack(&self.for_one_read()?)
         })?;
         if let Some(packed) = packed.as_ref().filter(|_| may_release).cloned()
             && self.storage.bytes() == self.spec.bytes()
@@ -326,6 +325,12 @@ impl Tensor {
             }));
         }
         Ok(packed)
+    }
+
+    /// The same view, whose address can be taken and yet leave this one free to be released.
+    pub fn for_one_read(&self) -> Result<Self> {
+        let Some(storage) = self.storage.detached()? else { return Ok(self.clone()) };
+        Ok(Self(Arc::new(View { storage: Arc::new(storage), ..View::clone(self) })))
     }
 
     /// Whether reading it where it lies would first have to unpack it.

@@ -110,7 +110,7 @@ pub fn matmul(a: &Tensor, b: &Tensor, mut epilogue: Epilogue, spec: &Spec) -> Re
     if is_matrix && thin::suits(spec.count() / columns, b) && !b.is_released() {
         let a = a.clone().expand(&[&spec.shape[..rank - 1], &[depth]].concat()).contiguous()?;
         // SAFETY: `a` has a row for each of the new result's, and the finish is laid out for that.
-        unsafe { thin::multiply(&a, b, finish, epilogue.function, &result)? };
+        unsafe { thin::multiply(&a, &b.for_one_read()?, finish, epilogue.function, &result)? };
         return Ok(result);
     }
     let in_place = is_panel(b) && b.strides[b.rank() - 2] == spec.shape[rank - 1] as isize;

@@ -1,5 +1,6 @@
 use tynx_burn::{Binary, Combine, DType, Dims, Op, Reduce, Scalar, Unary, Window};
 
+use super::quantized::call;
 use super::{Random, at, elements, expect, for_seeds, indices_of, run, with};
 use crate::tensor::Tensor;
 
@@ -228,5 +229,22 @@ fn bfloat_products() {
                 assert!((got - wanted).abs() <= wanted.abs() / 255.0 + 1e-5, "{got} for {wanted}");
             }
         }
+    });
+}
+
+#[test]
+fn channel_products() {
+    for_seeds(100, |random| {
+        let mut shape = random.shape(2..=4, 5);
+        let long = random.within(0..=shape.len() - 1);
+        shape[long] = random.within(1..=300);
+        let [a, b] = [0; 2].map(|_| random.tensor(&shape));
+        let [a_centre, b_centre] = [0; 2].map(|_| random.tensor(&shape[1..2]));
+        let mut sums = vec![0.0; shape[1]];
+        for i in indices_of(&shape) {
+            sums[i[1]] +=
+                (at(&a, &i) - at(&a_centre, &i[1..2])) * (at(&b, &i) - at(&b_centre, &i[1..2]));
+        }
+        expect(&call("channel_products", "", &[&a, &b, &a_centre, &b_centre]), |i| sums[i[0]]);
     });
 }

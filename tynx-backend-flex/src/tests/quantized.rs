@@ -34,7 +34,7 @@ impl Settings for Written<'_> {
     }
 }
 
-fn call(name: &str, settings: &str, inputs: &[&Tensor]) -> Tensor {
+pub fn call(name: &str, settings: &str, inputs: &[&Tensor]) -> Tensor {
     let written = Written(settings.split_whitespace().filter_map(|s| s.split_once('=')).collect());
     run(&Op::Own(primitives::parse(name, &written).unwrap().unwrap()), inputs).swap_remove(0)
 }

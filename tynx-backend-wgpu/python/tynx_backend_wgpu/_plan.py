@@ -22,7 +22,7 @@ from ._values import Affine, Load, Shape, Slot, Value
 _CHECKS_OPERANDS = {"gather", "take", "scatter", "index_add"}
 _WITH_OTHER_RESULTS = {"adam_update", "layer_norm_backward"}
 _RULED_BY_CORE = {"suppress_boxes", "rotary", "rms_norm", "rms_norm_backward", "conv_integer"}
-_RULED_BY_CORE |= {"recurrent", "recurrent_forward", "recurrent_backward"}
+_RULED_BY_CORE |= {"recurrent", "recurrent_forward", "recurrent_backward", "top_k"}
 _RULED_BY_CORE |= {"causal_attention", "causal_attention_backward"}
 _RULED_BY_CORE |= {"matmul_blocks", "matmul_blocks_input_grad"}
 """tynx-burn has the shape rules of the others, and they are faster there."""

@@ -86,6 +86,11 @@ def _argsort(planner: Planner, x: Value, axis: int, descending: bool) -> Value:
     return planner.cast(values.permute(positions, values.inverse(turn)), "int64")
 
 
+def _top_k(planner: Planner, x: Value, k: int, axis: int, descending: bool) -> Value:
+    """One sort. The decomposition does less work, but in three times the launches."""
+    return values.narrow(_argsort(planner, x, axis, descending), axis, 0, k)
+
+
 def _checked(planner: Planner, indices: Value, size: int) -> Load:
     """The indices as uint32. One that is out of range is reported, and becomes zero."""
     if (indices, size) in planner.checked_indices:
@@ -183,6 +188,7 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     "argmin": functools.partial(_position, "minimum"),
     "cumsum": _cumsum,
     "argsort": _argsort,
+    "top_k": _top_k,
     "gather": _gather,
     "take": _take,
     "scatter": _scatter,

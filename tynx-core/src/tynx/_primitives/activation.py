@@ -33,6 +33,11 @@ def _sigmoid(x: Tensor) -> Tensor:
     return (keep_where(wide < 0, small, 1) / (1 + small)).to(x.dtype)
 
 
+def _swish_backward(g: Tensor, x: Tensor) -> Tensor:
+    gate = sigmoid(widened(x))
+    return (widened(g) * gate * (1 + widened(x) * (1 - gate))).to(g.dtype)
+
+
 def _gelu_gate(x: Tensor, approximate: str) -> Tensor:
     if approximate == "tanh":
         return tanh((x + x * x * x * GELU_CUBIC) * GELU_SLOPE)
@@ -88,6 +93,11 @@ relu_backward: Primitive = Primitive(
     "relu_backward", float_like, decomposition=lambda g, y: keep_where(y > 0, g)
 )
 sigmoid = unary("sigmoid", FLOAT, lambda g, y, x: g * y * (1 - y), Keeps.OUTPUT, _sigmoid)
+# As one primitive it keeps only its input for the gradient, which is then one pass.
+swish = unary(
+    "swish", FLOAT, lambda g, y, x: swish_backward(g, x), Keeps.INPUTS, lambda x: x * sigmoid(x)
+)
+swish_backward: Primitive = Primitive("swish_backward", float_like, decomposition=_swish_backward)
 gelu = unary("gelu", FLOAT, lambda g, y, x, **how: gelu_backward(g, x, **how), Keeps.INPUTS, _gelu)
 gelu_backward: Primitive = Primitive("gelu_backward", float_like, decomposition=_gelu_backward)
 softmax = Primitive(

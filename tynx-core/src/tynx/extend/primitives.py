@@ -58,7 +58,7 @@ from tynx._primitives.movement import (
     slice_,
     slice_assign,
 )
-from tynx._primitives.normalization import batch_norm, layer_norm
+from tynx._primitives.normalization import batch_norm, channel_moments, layer_norm
 from tynx._primitives.pooling import avg_pool, max_pool
 from tynx._primitives.quantization import dequantize, quantize, quantize_dynamic
 from tynx._primitives.random import random_uniform
@@ -85,6 +85,7 @@ __all__ = [
     "bitwise_xor",
     "cast",
     "causal_attention",
+    "channel_moments",
     "concat",
     "conv",
     "conv_input_grad",

@@ -15,7 +15,15 @@ from ._reference_optional import Window, uniform_window
 
 
 def _activation(name: str, draw: Source) -> Iterator[Case]:
-    spikes = (NAN, 0.0, 30, -30, 200, -200, *(() if "gelu" in name else (INF, -INF)))
+    spikes = (
+        NAN,
+        0.0,
+        30,
+        -30,
+        200,
+        -200,
+        *(() if "gelu" in name or "swish" in name else (INF, -INF)),
+    )
     variants = ({"approximate": "none"}, {"approximate": "tanh"}) if "gelu" in name else ({},)
     for settings in variants:
         shapes: tuple[Ints, ...] = ((), (0, 2), (2, 3, 4), (1031,))
@@ -60,6 +68,13 @@ def _batch_norm(name: str, draw: Source) -> Iterator[Case]:
         channels = x.array.shape[1:2]
         mean, weight, bias = (draw(channels, x.dtype) for _ in range(3))
         yield case(name, x, mean, draw.between(0.1, 2, channels, x.dtype), weight, bias, eps=1e-2)
+
+
+def _channel_products(name: str, draw: Source) -> Iterator[Case]:
+    shapes: tuple[Ints, ...] = ((300, 19), (0, 3, 2), (2, 8, 37), (1, 2, 3, 2, 3))
+    for a in (*(draw((2, 3, 4, 5), dtype) for dtype in FLOATS), *map(draw, shapes)):
+        shape = a.array.shape
+        yield case(name, a, *(draw(each, a.dtype) for each in (shape, shape[1:2], shape[1:2])))
 
 
 def _attention(name: str, draw: Source) -> Iterator[Case]:
@@ -225,7 +240,9 @@ OPTIONAL: dict[str, Family] = {
     **dict.fromkeys(("relu", "sigmoid", "relu_backward", "gelu", "gelu_backward"), _activation),
     **dict.fromkeys(("softmax", "log_softmax", "softmax_backward"), _softmax),
     **dict.fromkeys(("layer_norm", "layer_norm_backward"), _layer_norm),
+    **dict.fromkeys(("swish", "swish_backward"), _activation),
     "batch_norm": _batch_norm,
+    "channel_products": _channel_products,
     **dict.fromkeys(("attention", "attention_backward"), _attention),
     **dict.fromkeys(("conv", "conv_input_grad", "conv_weight_grad"), _conv),
     **dict.fromkeys(("max_pool", "max_pool_backward", "avg_pool", "avg_pool_backward"), _pool),

@@ -58,6 +58,11 @@ def _batch_norm(x: Array, *statistics: Array, eps: float) -> Any:
     return (x - mean) / np.sqrt(variance + eps) * weight + bias
 
 
+def _channel_products(a: Array, b: Array, a_centre: Array, b_centre: Array) -> Any:
+    products = (np.moveaxis(a, 1, -1) - a_centre) * (np.moveaxis(b, 1, -1) - b_centre)
+    return products.sum(tuple(range(a.ndim - 1)))
+
+
 def _probabilities(q: Array, k: Array, mask: Any, scale: float) -> Any:
     return np.exp(_log_softmax(q @ k.swapaxes(2, 3) * scale + mask, 3))
 
@@ -247,6 +252,8 @@ OPTIONAL: dict[str, Callable[..., Any]] = {
     "relu": lambda x: np.maximum(x, 0),
     "sigmoid": _sigmoid,
     "relu_backward": lambda g, y: np.where(y > 0, g, 0),
+    "swish": lambda x: x * _sigmoid(x),
+    "swish_backward": lambda g, x: g * _sigmoid(x) * (1 + x * _sigmoid(-x)),
     "gelu": lambda x, approximate: x * _normal_cdf(x, approximate),
     "gelu_backward": _gelu_backward,
     "softmax": lambda x, axis: np.exp(_log_softmax(x, axis)),
@@ -255,6 +262,7 @@ OPTIONAL: dict[str, Callable[..., Any]] = {
     "layer_norm": lambda x, weight, bias, eps: _standardize(x, eps)[0] * weight + bias,
     "layer_norm_backward": _layer_norm_backward,
     "batch_norm": _batch_norm,
+    "channel_products": _channel_products,
     "attention": _attention,
     "attention_backward": _attention_backward,
     "conv": _conv,

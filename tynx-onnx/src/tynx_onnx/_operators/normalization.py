@@ -62,8 +62,7 @@ def batch_norm(
     operands = [values.to(wide.dtype) for values in given]
     statistics = []
     if training:
-        axes = (0, *range(2, x.ndim))
-        current = [reshaped(values, _channels(x)) for values in moments(wide, axes)]
+        current = list(primitives.channel_moments(wide))
         pairs = zip(operands[:2], current, strict=True)
         statistics = [old * momentum + new * (1 - momentum) for old, new in pairs] + current
         operands[:2] = current

@@ -91,7 +91,7 @@ def selu(input: Tensor, inplace: bool = False) -> Tensor:
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """`input * sigmoid(input)`."""
-    return delivered(input, input * primitives.sigmoid(input), inplace)
+    return delivered(input, primitives.swish(input), inplace)
 
 
 def logsigmoid(input: Tensor) -> Tensor:

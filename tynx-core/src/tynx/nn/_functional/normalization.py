@@ -39,13 +39,17 @@ def _per_channel(values: Tensor, x: Tensor) -> Tensor:
     return reshape(values, shape=(*values.shape, *(1 for _ in x.shape[2:])))
 
 
-def _moments(name: str, x: Tensor, axes: Shape) -> tuple[Tensor, Tensor, int]:
+def _count(name: str, x: Tensor, axes: Shape) -> int:
     count = math.prod(x.shape[axis] for axis in axes)
     if count == 1:
         raise ShapeError(
             f"{name}: expected more than 1 value per channel when training, got shape {x.shape}"
         )
-    mean = widened(x).mean(axes, keepdim=True)
+    return count
+
+
+def _moments(name: str, x: Tensor, axes: Shape) -> tuple[Tensor, Tensor, int]:
+    count, mean = _count(name, x, axes), widened(x).mean(axes, keepdim=True)
     centred = x - mean
     variance = (centred * centred).mean(axes)
     return reshape(mean, shape=variance.shape), variance, count
@@ -83,7 +87,8 @@ def batch_norm(
     """
     _expect_channels("batch_norm", input, 2, running_mean, running_var, weight, bias)
     if training:
-        mean, variance, count = _moments("batch_norm", input, (0, *range(2, input.ndim)))
+        count = _count("batch_norm", input, (0, *range(2, input.ndim)))
+        mean, variance = primitives.channel_moments(widened(input))
         if count != 0:
             _track(running_mean, running_var, mean, variance, count, momentum)
     elif running_mean is None or running_var is None:
