@@ -8,7 +8,7 @@ use tynx_burn::{
 };
 
 use crate::kernels::copy::copy;
-use crate::kernels::elementwise::{self, Function, Link, integers};
+use crate::kernels::elementwise::{self, Function, Link, bits, integers};
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::rows::{self, Softmax};
 use crate::kernels::{
@@ -141,6 +141,9 @@ impl Cpu {
         let dtype = inputs.last().map_or(spec.dtype, Tensor::dtype);
         if matches!(op, Op::Cast { .. }) && dtype == spec.dtype {
             return Ok(inputs.swap_remove(0));
+        }
+        if bits::takes(op, &inputs, spec) {
+            return bits::run(op, &inputs, spec);
         }
         if let Some(function) = Function::of(op, dtype) {
             return elementwise::run(&[Link { function, slots: [0, 1, 2] }], &mut inputs, spec);

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use tynx_burn::{Binary, DType, Extent, Graph, Kernel, Node, Op, Scalar, Step, Unary, Values};
 
 use crate::kernels::bfloat;
-use crate::kernels::elementwise::{Function, Link, MAX_SLOTS, is_held};
+use crate::kernels::elementwise::{Function, Link, MAX_SLOTS, bits, is_held};
 use crate::tensor::Tensor;
 
 pub enum Fused {
@@ -266,6 +266,9 @@ impl<'a> Planner<'a> {
             };
             let Some(index) = inputs.iter().find_map(joins) else { break };
             members.insert(members.partition_point(|&member| member < index), index);
+        }
+        if members.len() == 1 && bits::is_bitwise(&nodes[root].op) {
+            return;
         }
         let inputs = operands(&members);
         let slots: Vec<usize> = inputs

@@ -72,6 +72,10 @@ pub fn take(x: &Tensor, indices: Tensor, axis: usize, spec: &Spec) -> Result<Ten
                 unsafe {
                     if width == 1 {
                         now.iter_mut().zip(starts).for_each(|(out, start)| *out = *start);
+                    } else if inner.is_contiguous() {
+                        for (row, start) in now.chunks_exact_mut(width).zip(starts) {
+                            start.copy_to_nonoverlapping(row.as_mut_ptr(), width);
+                        }
                     } else {
                         for (row, start) in now.chunks_exact_mut(width).zip(starts) {
                             for (at, offset, len) in inner.runs(0..width) {
@@ -91,6 +95,9 @@ pub fn take(x: &Tensor, indices: Tensor, axis: usize, spec: &Spec) -> Result<Ten
         });
     }
     let indices = checked_indices(indices, x.shape()[axis])?;
+    // Turning a table once beats gathering most of its rows an element at a time.
+    let reads_most = x.rank() == 2 && axis == 0 && indices.spec.count() >= x.shape()[0] / 2;
+    let x = &if reads_most && x.strides[1] > 1 { x.clone().contiguous()? } else { x.clone() };
     let order = if x.rank() > 2 { x.order() } else { (0..x.rank()).collect() };
     let result_axes = |&own: &usize| match own.cmp(&axis) {
         Ordering::Less => own..own + 1,
@@ -190,6 +197,23 @@ pub fn index_add(x: Tensor, indices: Tensor, updates: Tensor, axis: usize) -> Re
     let (indices, updates) = (checked_indices(indices, x.shape()[axis])?, updates.contiguous()?);
     let (mut result, size, inner) = target(x, axis)?;
     let (indices, updates) = (indices.memory::<i64>(), updates.memory::<f32>());
+    if inner == 1 {
+        parallel_rows(
+            result.memory_mut::<f32>(),
+            size,
+            1 + 2 * indices.len() / size,
+            |first, out| {
+                let lines = updates[first * indices.len()..].chunks_exact(indices.len());
+                for (sums, line) in out.chunks_exact_mut(size).zip(lines) {
+                    indices
+                        .iter()
+                        .zip(line)
+                        .for_each(|(&index, update)| sums[index as usize] += update);
+                }
+            },
+        );
+        return Ok(result);
+    }
     let (planes, strips) = (result.spec.count() / (size * inner), inner.div_ceil(COLUMNS));
     let out = SyncPtr(result.memory_mut::<f32>().as_mut_ptr());
     parallel_ranges(planes * strips, indices.len() * inner.min(COLUMNS), |tasks| {

@@ -48,6 +48,18 @@ fn elementwise() {
 }
 
 #[test]
+fn bits() {
+    for_seeds(40, |random| {
+        let shape = random.shape(1..=2, 90);
+        let [a, b] = [0; 2].map(|_| random.indices(&shape, 1000));
+        let whole = |x: &Tensor, index: &[usize]| at(x, index) as i64;
+        let xor = one(Op::Binary(Binary::BitwiseXor), &[&a, &b]);
+        expect(&xor, |i| (whole(&a, i) ^ whole(&b, i)) as f64);
+        expect(&one(Op::Unary(Unary::BitwiseNot), &[&a]), |i| !whole(&a, i) as f64);
+    });
+}
+
+#[test]
 fn reductions_and_rows() {
     for_seeds(100, |random| {
         let (x, axis) = operand(random);

@@ -1,5 +1,6 @@
 //! Chains of elementwise primitives, run a block at a time so that what lies between stays in L1.
 
+pub mod bits;
 mod functions;
 mod half;
 pub mod integers;
@@ -21,6 +22,8 @@ use crate::threads::{SyncPtr, parallel_ranges};
 /// The most operands and functions that a chain may have together.
 pub const MAX_SLOTS: usize = 24;
 const BLOCK: usize = 256;
+/// A short chain has room in L1 for longer blocks, which spread the cost of each function's call.
+const LONGEST_BLOCK: usize = 1024;
 
 /// One function of a chain. The chain's operands take the first slots, and each result the next.
 #[derive(Clone, Copy)]
@@ -147,12 +150,13 @@ unsafe fn run_range(
     let mut registers = MaybeUninit::<Registers>::uninit();
     // SAFETY: this takes an address, and reads nothing.
     let registers = unsafe { &raw mut (*registers.as_mut_ptr()).0 }.cast::<f32>();
-    let register = |slot: usize| registers.wrapping_add(slot * BLOCK);
     let mut slots = [std::ptr::null::<f32>(); MAX_SLOTS];
     let last = operands.len() + links.len() - 1;
+    let block = (MAX_SLOTS * BLOCK / (last + 1) / 64 * 64).min(LONGEST_BLOCK);
+    let register = |slot: usize| registers.wrapping_add(slot * block);
     let mut start = range.start;
     while start < range.end {
-        let len = BLOCK.min(range.end - start);
+        let len = block.min(range.end - start);
         for (slot, operand) in operands.iter().enumerate() {
             let axis = &operand.axis;
             if operand.dtype == DType::F32 && axis.is_contiguous() {

@@ -1,0 +1,45 @@
+//! Bitwise primitives on operands that lie alike, a byte at a time whatever their dtype.
+
+use tynx_burn::{Binary, DType, Op, Result, Spec, Unary};
+
+use crate::simd::{Simd, vectorized};
+use crate::tensor::Tensor;
+use crate::threads::parallel_rows;
+
+/// Tasks own whole cache lines.
+const PIECE: usize = 64;
+
+pub fn is_bitwise(op: &Op) -> bool {
+    use Binary::{BitwiseAnd, BitwiseOr, BitwiseXor};
+    matches!(op, Op::Unary(Unary::BitwiseNot) | Op::Binary(BitwiseAnd | BitwiseOr | BitwiseXor))
+}
+
+pub fn takes(op: &Op, inputs: &[Tensor], spec: &Spec) -> bool {
+    is_bitwise(op) && inputs.iter().all(|x| x.spec == *spec && x.is_contiguous())
+}
+
+pub fn run(op: &Op, inputs: &[Tensor], spec: &Spec) -> Result<Tensor> {
+    let (mut result, ones) = (Tensor::empty(spec)?, if spec.dtype == DType::Bool { 1 } else { !0 });
+    let [a, b] = [0, inputs.len() - 1].map(|index| inputs[index].memory::<u8>());
+    let (pieces, rest) = result.memory_mut::<u8>().as_chunks_mut::<PIECE>();
+    let whole = pieces.len() * PIECE;
+    combine(op, ones, &a[whole..], &b[whole..], rest);
+    parallel_rows(pieces, 1, PIECE / 4, |first, out| {
+        combine(op, ones, &a[first * PIECE..], &b[first * PIECE..], out.as_flattened_mut());
+    });
+    Ok(result)
+}
+
+vectorized!(fn combine(op: &Op, ones: u8, a: &[u8], b: &[u8], out: &mut [u8]) = combined);
+
+// Plain loops, which the compiler vectorises for each instruction set.
+#[inline(always)]
+fn combined<V: Simd>(op: &Op, ones: u8, a: &[u8], b: &[u8], out: &mut [u8]) {
+    let bytes = out.iter_mut().zip(a.iter().zip(b));
+    match op {
+        Op::Binary(Binary::BitwiseAnd) => bytes.for_each(|(out, (a, b))| *out = a & b),
+        Op::Binary(Binary::BitwiseOr) => bytes.for_each(|(out, (a, b))| *out = a | b),
+        Op::Binary(_) => bytes.for_each(|(out, (a, b))| *out = a ^ b),
+        _ => bytes.for_each(|(out, (a, _))| *out = a ^ ones),
+    }
+}
