@@ -171,3 +171,18 @@ def test_a_gradient_passes_straight_through_operators_on_codes():
     tynx.Session(model(nodes, {"x": [2, 4]}, "y", weights))(x).sum().backward()
     slopes = 0.01 * (weights["codes"] - 128.0).sum(1)
     np.testing.assert_allclose(x.grad.numpy(), [slopes, slopes], rtol=1e-5)
+
+
+@pytest.mark.parametrize("op_type", ["Add", "Mul", "Max"])
+def test_integer_arithmetic_between_a_product_and_its_cast(op_type):
+    nodes = [
+        node("MatMulInteger", "x w", "sums"),
+        node(op_type, "sums other", "changed"),
+        node("Cast", "changed", "floats", to=TensorProto.FLOAT),
+        node("Mul", "floats scale", "y"),
+    ]
+    random = np.random.default_rng(0)
+    weights = {"w": random.integers(-64, 64, (8, 5), np.int8), "scale": np.float32(0.01)}
+    weights["other"] = np.int32(7) if op_type == "Max" else random.integers(-9, 9, 5, np.int32)
+    proto = model(nodes, {"x": ("uint8", [3, 8])}, {"y": [3, 5]}, weights)
+    assert_matches_ort(proto, {"x": random.integers(0, 256, (3, 8), np.uint8)})

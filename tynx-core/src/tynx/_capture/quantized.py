@@ -316,6 +316,7 @@ class _Rewriter:
 
     def _by_channel(self, op: Op) -> None:
         """A layer's result times, or plus, one number for each channel."""
+        require(op.outputs[0].dtype is _dtypes.float32)
         for x, other in self._operands(op):
             layer = self.pending.get(x)
             if (
@@ -364,6 +365,7 @@ class _Rewriter:
         return codes if codes.codes.dtype is _dtypes.uint8 else self.emit.shifted(codes)
 
     def _clamp(self, op: Op) -> None:
+        require(op.outputs[0].dtype is _dtypes.float32)
         bound = 0 if op.primitive is activation.relu else number_in(op.inputs[1])
         require(bound is not None and math.isfinite(bound))
         require(same(op.inputs[0].shape, op.outputs[0].shape))
