@@ -186,3 +186,23 @@ def test_integer_arithmetic_between_a_product_and_its_cast(op_type):
     weights["other"] = np.int32(7) if op_type == "Max" else random.integers(-9, 9, 5, np.int32)
     proto = model(nodes, {"x": ("uint8", [3, 8])}, {"y": [3, 5]}, weights)
     assert_matches_ort(proto, {"x": random.integers(0, 256, (3, 8), np.uint8)})
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("fill", [0, -0.4])
+def test_padding_with_a_quantised_value_stays_in_codes(dtype, fill):
+    nodes = [
+        node("QuantizeLinear", "x scale zero", "codes"),
+        node("QuantizeLinear", "fill scale zero", "code"),
+        node("Pad", "codes pads code", "padded"),
+        node("QLinearConv", "padded scale zero w scale none wide zero", "result"),
+        node("DequantizeLinear", "result wide zero", "y"),
+    ]
+    weights = {"scale": np.float32(1 / 32), "wide": np.float32(0.2531), "fill": np.float32(fill)}
+    weights |= {"zero": dtype(60), "none": np.int8(0), "pads": ints(0, 0, 1, 0, 0, 0, 0, 2)}
+    weights["w"] = np.random.default_rng(0).integers(-20, 20, (5, 8, 3, 3), np.int8)
+    proto = model(nodes, {"x": [1, 8, 16, 16]}, {"y": [1, 5, 15, 16]}, weights)
+    feed = {"x": normal(1, 8, 16, 16)}
+    assert_matches_ort(proto, feed)
+    steps = tynx.profiler.profile(tynx.Session(proto).run, None, feed).steps
+    assert "conv_quantized" in {step.name for step in steps}

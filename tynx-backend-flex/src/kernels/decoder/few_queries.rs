@@ -75,6 +75,11 @@ fn attended<V: Simd>(call: &Attention, group: usize, first: usize, parts: &mut [
         let [keys, values] = [&call.k, &call.v].map(|x| x.at(call.key(group, start)).as_ptr());
         let (mut weights, lowest) = ([0.0; STRETCH], V::splat(f32::NEG_INFINITY));
         let mut peak = lowest;
+        // A long cache comes from memory, so the next stretch is fetched meanwhile: its keys beside
+        // the first query, and its values beside the last.
+        let [next_keys, next_values] = [(keys, key_stride), (values, value_stride)]
+            .map(|(start, stride)| start.wrapping_offset(STRETCH as isize * stride));
+        let (is_first, is_last) = (query == 0, query + 1 == call.queries());
         for block in (0..count).step_by(V::LANES) {
             let mut dots = [V::zero(); MAX_LANES];
             for_vectors::<V>(
@@ -84,9 +89,20 @@ fn attended<V: Simd>(call: &Attention, group: usize, first: usize, parts: &mut [
                     let q = V::read(&q[at.clone()]);
                     for (index, dot) in dots[..V::LANES].iter_mut().enumerate() {
                         let key = (block + index).min(count - 1) as isize;
-                        prefetch(
-                            values.wrapping_offset(key * value_stride + at.start as isize).cast(),
-                        );
+                        if is_first {
+                            prefetch(
+                                next_keys
+                                    .wrapping_offset(key * key_stride + at.start as isize)
+                                    .cast(),
+                            );
+                        }
+                        if is_last {
+                            prefetch(
+                                next_values
+                                    .wrapping_offset(key * value_stride + at.start as isize)
+                                    .cast(),
+                            );
+                        }
                         // SAFETY: the key is one of those seen, and has `depth` elements.
                         let key = unsafe {
                             V::load_up_to(keys.offset(key * key_stride).add(at.start), at.len())

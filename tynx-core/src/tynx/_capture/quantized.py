@@ -240,10 +240,26 @@ class _Rewriter:
         self._set_codes(op, Codes(moved, scale, zero, codes.plain))
 
     def _pad(self, op: Op) -> None:
-        codes = self._codes(op.inputs[0])
-        require(op.settings["value"] == 0)
-        settings = {**op.settings, "value": codes.numbers()[1]}
-        padded = self.emit(movement.pad, codes.codes, **settings)
+        self._padded(op, op.inputs[0], **op.settings)
+
+    def _framed(self, op: Op) -> None:
+        """Codes written into one repeated number: padding whose value came as a tensor."""
+        (canvas, x), before = op.inputs, op.settings["starts"]
+        require(canvas.op is not None and canvas.op.primitive is movement.expand)
+        require(all(step == 1 for step in op.settings["steps"]))
+        assert canvas.op is not None
+        sizes = zip(canvas.shape, before, x.shape, strict=True)
+        after = tuple(whole - start - size for whole, start, size in sizes)
+        self._padded(op, x, number_in(canvas.op.inputs[0]), before=before, after=after)
+
+    def _padded(self, op: Op, x: Value, value: float | None, **sides: Shape) -> None:
+        """Precondition: a code stands for the value. Only 0 is sure to, unless the scale is 1."""
+        codes = self._codes(x)
+        (scale, zero), dtype = codes.numbers(), codes.codes.dtype
+        require(value == 0 or (scale == 1 and value is not None and float(value).is_integer()))
+        code = int(value or 0) + zero
+        require(_dtypes.lowest(dtype) <= code <= _dtypes.highest(dtype))
+        padded = self.emit(movement.pad, codes.codes, value=code, **sides)
         self._set_codes(op, codes._replace(codes=padded, maker=None))
 
     def _concat(self, op: Op) -> None:
@@ -398,6 +414,7 @@ _RULES: dict[Primitive, tuple[Callable[[_Rewriter, Op], None], ...]] = {
     **dict.fromkeys((matmul_integer, integer.conv_integer), (_Rewriter._integer_product,)),
     movement.permute: (_Rewriter._move, _Rewriter._turned_blocks),
     movement.pad: (_Rewriter._pad,),
+    movement.slice_assign: (_Rewriter._framed,),
     movement.concat: (_Rewriter._concat,),
     each.cast: (_Rewriter._cast,),
     each.stop_gradient: (_Rewriter._plain_copy,),
