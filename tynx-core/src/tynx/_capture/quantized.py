@@ -34,6 +34,7 @@ from tynx._capture.program import Op, Program, Value, used_values
 from tynx._dim import is_dynamic, same
 from tynx._engine.primitive import Primitive
 from tynx._engine.state import using
+from tynx._engine.tensor import Shape
 from tynx._primitives import activation, blocks, indexing, integer, movement, pooling
 from tynx._primitives import elementwise as each
 from tynx._primitives.convolution import conv
