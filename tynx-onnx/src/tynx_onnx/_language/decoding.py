@@ -46,7 +46,8 @@ class _Stepper:
         self.network, self._runner = network, network.stepper(cache_keys)
         # A CPU binds new sizes for next to nothing. A GPU would have to plan its kernels again.
         is_own = list(network.wiring.slots) == list(cache_keys)
-        self._roomy = network.roomy_stepper() if is_own and network.device.type != "cpu" else None
+        is_cpu = tynx.device(network.device).type == "cpu"
+        self._roomy = network.roomy_stepper() if is_own and not is_cpu else None
 
     def __call__(self, tokens: Sequence[int], cache: Cache) -> tuple[NDArray[Any], Cache]:
         network, total = self.network, cache.length + len(tokens)

@@ -80,7 +80,7 @@ def with_roomy_cache(graph: OnnxGraph, pasts: Sequence[str]) -> OnnxGraph | None
 
     None unless attention that can write into such a cache is all that reads it or the mask.
     """
-    room, nodes, written = _added(POSITION, "room"), [], set()
+    room, nodes, written = _added(POSITION, "room"), [], set[str]()
     for node in graph.nodes:
         if node.op_type == "GroupQueryAttention" and {*node.inputs[3:5]} <= {*pasts}:
             written.update(node.inputs[3:5])

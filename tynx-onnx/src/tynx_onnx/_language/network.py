@@ -96,7 +96,8 @@ class Network:
         slots = self.wiring.slots.values()
         graph = graphs.last_position_only(self._graph, [slot.present for slot in slots])
         roomy = graphs.with_roomy_cache(graph, [slot.past.name for slot in slots])
-        return roomy and self._plan(roomy, {slot.past.name: {2: "room"} for slot in slots})
+        axes = {slot.past.name: {2: "room"} for slot in slots}
+        return None if roomy is None else self._plan(roomy, axes)
 
     def empty_cache(self, batch: int) -> list[Tensor]:
         return [
