@@ -8,6 +8,9 @@ use super::{Random, at, elements, expect, for_seeds, indices_of, run, with};
 use crate::primitives;
 use crate::tensor::Tensor;
 
+/// A row and a column.
+type Pixel = [usize; 2];
+
 /// Settings as they are written in `call`: `name=1,2 other=word`.
 struct Written<'a>(HashMap<&'a str, &'a str>);
 
@@ -58,7 +61,7 @@ impl Random {
     fn window(
         &mut self,
         size: [usize; 2],
-    ) -> (String, impl Fn(&[usize], &[usize]) -> Option<[usize; 2]> + use<>) {
+    ) -> (String, impl Fn(&[usize], &[usize]) -> Option<Pixel> + use<>) {
         let [s, d, b, a] =
             [1..=2, 1..=2, 0..=2, 0..=2].map(|range| [0; 2].map(|_| self.within(range.clone())));
         let named = [("strides", s), ("dilations", d), ("pads_before", b), ("pads_after", a)];
