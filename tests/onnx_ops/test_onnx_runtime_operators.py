@@ -149,7 +149,8 @@ def quantised():
     )
     first, second, result = (a, f32(0.0213), zero), (b, f32(0.0371), zero), (f32(0.0517), zero)
     yield node("QLinearAdd", *first, *second, *result)
-    yield node("QLinearMul", *first, *second, *result)
+    # Results are in 65ths of a step, so none is near a tie, which float error would decide.
+    yield node("QLinearMul", *first, *second, f32(0.0213 * 0.0371 * 65), zero)
     yield node("QLinearSigmoid", *first, f32(1 / 256), np.uint8(0))
     yield node("QLinearLeakyRelu", *first, *result, alpha=0.2)
     yield node("QLinearSoftmax", *first, f32(1 / 256), np.uint8(0), opset=13, axis=-1)

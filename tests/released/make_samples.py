@@ -13,11 +13,11 @@ from onnx import TensorProto, helper, numpy_helper
 import tynx
 from tynx import _cli, lora, nn
 
-TUNE = ["finetune", "model.onnx", "data.npz", "-o", "tuned.onnx", "--batch-size", "16", "--quiet"]
+TUNE = ["finetune", "start.onnx", "data.npz", "-o", "tuned.onnx", "--batch-size", "16", "--quiet"]
 
 
-def authored():
-    layers = nn.Conv2d(1, 3, 3), nn.BatchNorm2d(3), nn.ReLU(), nn.Flatten()
+def authored(bias=True):
+    layers = nn.Conv2d(1, 3, 3, bias=bias), nn.BatchNorm2d(3), nn.ReLU(), nn.Flatten()
     return nn.Sequential(*layers, nn.Linear(48, 8), nn.Tanh(), nn.Linear(8, 3)).eval()
 
 
@@ -49,6 +49,9 @@ def adapted(model):
 
 
 def interrupt_a_run():
+    # A bias before batch norm has no gradient, so Adam would move it by rounding noise alone.
+    images, axes = tynx.zeros(2, 1, 6, 6), {"input": {0: "batch"}}
+    tynx.onnx.export(authored(bias=False), images, "start.onnx", dynamic_axes=axes)
     step, steps = tynx.Trainer._step, []
 
     def interrupted(trainer, batch):
