@@ -16,8 +16,9 @@ ROOTS = ["tynx", "tynx.backend", "tynx.testing", "tynx_rl", *(f"tynx.extend{m}" 
 
 
 def _parameters(function):
-    # The signatures of aliases and enumerations are Python's, and change with its version.
-    if typing.get_origin(function) or isinstance(function, enum.EnumType):
+    # These signatures are Python's own, and change with its version.
+    is_borrowed = str(getattr(function, "__module__", "")).startswith("multiprocessing")
+    if is_borrowed or typing.get_origin(function) or isinstance(function, enum.EnumType):
         return []
     try:
         parameters = inspect.signature(function).parameters.values()
