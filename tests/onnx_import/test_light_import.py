@@ -5,7 +5,7 @@ import sys
 
 import onnx
 
-from support.small_models import mlp
+from support.small_models import graph, mlp, model, node
 from tynx_onnx._ir import dtypes
 
 
@@ -20,6 +20,20 @@ def test_the_messages_are_onnxs_own_though_it_is_imported_later(tmp_path):
         import onnx
         assert type(file.proto) is onnx.ModelProto is onnx.onnx_ml_pb2.ModelProto
         onnx.checker.check_model(file.proto)
+    """
+    subprocess.run([sys.executable, "-c", code, tmp_path / "model.onnx"], check=True)
+
+
+def test_control_flow_runs_without_the_package(tmp_path):
+    branches = {
+        f"{way}_branch": graph([node("Neg", "x", way)], {}, way) for way in ("then", "else")
+    }
+    proto = model([node("If", "c", "y", **branches)], {"x": [1], "c": ("bool", [])}, "y")
+    onnx.save(proto, tmp_path / "model.onnx")
+    code = """if True:
+        import sys, numpy as np, tynx
+        feed = {"x": np.ones(1, "f"), "c": np.array(True)}
+        assert tynx.Session(sys.argv[1]).run(None, feed) == [-1] and "onnx" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", code, tmp_path / "model.onnx"], check=True)
 

@@ -156,7 +156,9 @@ class Importer:
             return self._inline(node, function, defaults, arguments, scope)
         if not domain and domain not in scope.opsets:
             raise InvalidModelError(f"{node} is in the default domain, which is not imported")
-        if not self._has_lowering(domain, op_type, node.opset):
+        # Control flow is no function, and asking would import the whole onnx package.
+        has_subgraph = any(each.type == each.GRAPH for each, _ in arguments.values())
+        if not has_subgraph and not self._has_lowering(domain, op_type, node.opset):
             body = schemas.fixed_body(domain, op_type, node.opset)
             if body is not None and arguments.keys() <= set(body.attribute):
                 defaults = schemas.defaults(domain, op_type, node.opset)
