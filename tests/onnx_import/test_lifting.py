@@ -69,12 +69,14 @@ def test_a_fixed_length_becomes_dynamic(batch, tmp_path):
     loaded = tynx.load(attention(8), trainable="auto", sequence="dynamic", batch=batch)
     assert loaded.get_outputs()[0].shape[1] == "sequence"
     loaded.save(tmp_path / "any.onnx")
+    session = tynx.load(attention(8), sequence="dynamic", batch=batch)
     for length in (8, 5, 1):
         ids = np.arange(length)[None] * 5 % 9
         expected = ort_run(attention(length), {"ids": ids})
         if batch:
             ids, expected = np.vstack([ids] * 3), [np.vstack([y] * 3) for y in expected]
         assert_same(list(loaded(ids).values()), expected, 1e-4)
+        assert_same(session.run(None, {"ids": ids}), expected, 1e-4)
         assert_same(ort_run(tmp_path / "any.onnx", {"ids": ids}), expected, 1e-4)
 
 

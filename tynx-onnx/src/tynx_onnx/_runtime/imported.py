@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Literal
 
 from numpy.typing import NDArray
@@ -24,6 +25,7 @@ from tynx_onnx._reading.weights import in_place_of, read_weights
 from tynx_onnx._runtime.batch import make_batch_dynamic
 from tynx_onnx._runtime.interpreter import Weights
 from tynx_onnx._runtime.runner import Planner
+from tynx_onnx._runtime.sequence import make_sequence_dynamic
 from tynx_onnx._runtime.support import require_supported
 
 
@@ -88,6 +90,7 @@ def import_model(
     whole: bool,
     outputs: str | Iterable[str] | None,
     batch: Literal["dynamic"] | None,
+    sequence: Literal["dynamic"] | None = None,
     given: Mapping[str, NDArray[Any]] | None = None,
 ) -> Imported:
     """An array in `given` takes the place of the stored tensor of its name, if there is one."""
@@ -98,8 +101,9 @@ def import_model(
         with outside_trace():
             return in_place_of(entry, given[entry.name], device)
 
-    if batch not in (None, "dynamic"):
-        raise ValueError(f'expected batch="dynamic" or None, got {batch!r}')
+    for name, choice in (("batch", batch), ("sequence", sequence)):
+        if choice not in (None, "dynamic"):
+            raise ValueError(f'expected {name}="dynamic" or None, got {choice!r}')
     with ModelFile(source) as file:
         if outputs is not None:
             select_outputs(file.proto, outputs)
@@ -108,11 +112,13 @@ def import_model(
             expose_linear_weights(file.proto)
         else:
             look_up_labels_last(file.proto)
-        imported = Imported(file, device, whole=whole or batch is not None, held=held)
-    return imported if batch is None else imported.edited(_lift_batch)
+        imported = Imported(file, device, whole=bool(whole or batch or sequence), held=held)
+    if batch:
+        imported = imported.edited(partial(_lift, make_batch_dynamic))
+    return imported.edited(partial(_lift, make_sequence_dynamic)) if sequence else imported
 
 
-def _lift_batch(draft: Imported) -> None:
+def _lift(make_dynamic: Callable[..., None], draft: Imported) -> None:
     planner = Planner(draft.graph, Weights(draft.values, draft.device))
     with outside_trace(), tynx.no_grad():
-        make_batch_dynamic(draft.proto, draft.graph, draft.interface.inputs, planner)
+        make_dynamic(draft.proto, draft.graph, draft.interface.inputs, planner)

@@ -65,7 +65,8 @@ class Session:
     - `simplify=False` runs the graph as it is written, without folding or fusing.
     - `precision="float16"` multiplies on a GPU's matrix units, and still sums in float32.
     - `outputs`: tensors of the graph to return in place of the file's outputs.
-    - `batch="dynamic"` lifts a batch size that the file fixes at 1.
+    - `batch="dynamic"` lifts a batch size that the file fixes at 1, and `sequence="dynamic"` a
+      fixed size of the inputs' second axis.
     - `sess_options` gives added initializers and a thread count. Its other options, and
       `provider_options`, tune ONNX Runtime and have no effect here.
     """
@@ -82,6 +83,7 @@ class Session:
         precision: str = "float32",
         outputs: str | Iterable[str] | None = None,
         batch: Literal["dynamic"] | None = None,
+        sequence: Literal["dynamic"] | None = None,
     ) -> None:
         if isinstance(sess_options, str):
             raise TypeError(f"pass the backend by name, as in backend={sess_options!r}")
@@ -96,6 +98,7 @@ class Session:
             whole=False,
             outputs=outputs,
             batch=batch,
+            sequence=sequence,
             given=settings.initializers,
         )
         self._graph, self._values, self._interface = model.graph, model.values, model.interface

@@ -19,6 +19,7 @@ def load(
     simplify: bool = True,
     outputs: str | Iterable[str] | None = None,
     batch: Literal["dynamic"] | None = None,
+    sequence: Literal["dynamic"] | None = None,
 ) -> Session: ...
 
 
@@ -68,8 +69,9 @@ def load(
     - `recompute=True` keeps few activations for backward, and computes the rest again.
     """
     options: dict[str, Any] = {"simplify": simplify, "outputs": outputs, "batch": batch}
+    options["sequence"] = sequence
     for_training: dict[str, Any] = {"quantized": quantized, "initializer_names": initializer_names}
-    for_training |= {"sequence": sequence, "expose": expose, "recompute": recompute}
+    for_training |= {"expose": expose, "recompute": recompute}
     if trainable is None or trainable is False:
         for name, value in for_training.items():
             if value and value != "freeze":

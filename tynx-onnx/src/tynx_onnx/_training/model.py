@@ -21,7 +21,6 @@ from tynx import Tensor
 from tynx.extend import as_device, copy_of, destination, state_lock, watch_writes
 from tynx.extend.graph import is_tracing, outside_trace
 from tynx.nn import Module, Parameter
-from tynx_onnx._editing.sequence import lift_sequence
 from tynx_onnx._ir.graph import OnnxGraph
 from tynx_onnx._ir.interface import ValueInfo, unknown_name
 from tynx_onnx._ir.values import Known, Narrow, Value, as_array, as_tensor
@@ -84,8 +83,6 @@ class Model(layers.Layer):
     ) -> None:
         if quantized not in ("freeze", "train"):
             raise ValueError(f'expected quantized="freeze" or "train", got {quantized!r}')
-        if sequence not in (None, "dynamic"):
-            raise ValueError(f'expected sequence="dynamic" or None, got {sequence!r}')
         super().__init__()
         self.training = False
         self._device: str = as_device(backend)
@@ -93,10 +90,9 @@ class Model(layers.Layer):
         self._roles: dict[str, Role] = {}
         self._names: dict[str, str] = {}
         self._binding: _Binding | None = None
-        imported = import_model(source, self._device, whole=True, outputs=outputs, batch=batch)
-        if sequence:
-            with outside_trace(), tynx.no_grad():
-                imported = imported.edited(lift_sequence)
+        imported = import_model(
+            source, self._device, whole=True, outputs=outputs, batch=batch, sequence=sequence
+        )
         self._recomputes, own = recompute, len(imported.proto.graph.output)
         if expose:
             imported = imported.edited(lambda draft: add_outputs(draft.proto, expose))

@@ -13,14 +13,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto
 
 from tynx_onnx._ir.dtypes import numpy_dtype
 from tynx_onnx._ir.editor import Editor
-from tynx_onnx._ir.graph import OnnxNode
+from tynx_onnx._ir.graph import OnnxGraph, OnnxNode
+from tynx_onnx._ir.interface import ValueInfo
+from tynx_onnx._ir.package import ModelProto, NodeProto
 from tynx_onnx._ir.values import Known, Value, as_array, as_numbers, upload
-from tynx_onnx._runtime.imported import Imported
-from tynx_onnx._runtime.interpreter import Environment, Weights
+from tynx_onnx._runtime.interpreter import Environment
 from tynx_onnx._runtime.runner import Planner
 
 _BROADCASTING = frozenset(
@@ -29,23 +29,25 @@ _BROADCASTING = frozenset(
 )
 
 
-def lift_sequence(draft: Imported) -> None:
-    inputs = draft.interface.inputs
+def make_sequence_dynamic(
+    model: ModelProto, graph: OnnxGraph, inputs: Sequence[ValueInfo], planner: Planner
+) -> None:
+    """Edit `model`, of which `graph` is the built form."""
     length = next((info.shape[1] for info in inputs if len(info.shape) > 1), None)
     if isinstance(length, str):
         return
     if not isinstance(length, int) or length < 2:
         shapes = {info.name: info.shape for info in inputs}
         raise ValueError(f'sequence="dynamic": expected a second size of 2 or more, got {shapes}')
-    lifter = _Lifter(draft)
+    lifter, device = _Lifter(model, planner), planner.weights.device
     for info in inputs:
         shape = [size if isinstance(size, int) else 2 for size in info.shape]
         for values, size in ((lifter.long, length), (lifter.short, length // 2)):
             sizes = [size if axis == 1 and n == length else n for axis, n in enumerate(shape)]
-            values[info.name] = upload(np.ones(sizes, numpy_dtype(str(info.dtype))), draft.device)
-    for node in draft.graph.nodes:
+            values[info.name] = upload(np.ones(sizes, numpy_dtype(str(info.dtype))), device)
+    for node in graph.nodes:
         lifter.run(node)
-    for value in (*draft.proto.graph.input, *draft.proto.graph.output):
+    for value in (*model.graph.input, *model.graph.output):
         sizes_in_file = value.type.tensor_type.shape.dim
         for axis in lifter.varying(value.name) if len(sizes_in_file) else ():
             is_plain = sizes_in_file[axis].dim_value == length
@@ -59,10 +61,9 @@ def _shape(value: Value) -> tuple[int, ...]:
 
 
 class _Lifter:
-    def __init__(self, draft: Imported) -> None:
-        weights = Weights(draft.values, draft.device)
-        self._planner, self.editor = Planner(draft.graph, weights), Editor(draft.proto)
-        self.long, self.short = Environment(weights), Environment(weights)
+    def __init__(self, model: ModelProto, planner: Planner) -> None:
+        self._planner, self.editor = planner, Editor(model)
+        self.long, self.short = Environment(planner.weights), Environment(planner.weights)
 
     def varying(self, name: str) -> list[int]:
         pairs = zip(_shape(self.long[name]), _shape(self.short[name]), strict=False)
