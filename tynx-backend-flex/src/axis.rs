@@ -118,3 +118,51 @@ impl Axis {
         }
     }
 }
+
+/// An axis whose runs are too short to be worth a loop each, as a table of offsets that repeats.
+pub struct Tiles {
+    /// Those of some tiles in a row. A tile is the innermost few axes.
+    offsets: Vec<isize>,
+    size: usize,
+    outer: Axis,
+}
+
+impl Tiles {
+    /// `None` unless the axis has many short runs.
+    #[inline]
+    pub fn of(axis: &Axis) -> Option<Self> {
+        (!axis.is_simple() && axis.run < 16 && axis.len() >= 1024).then(|| Self::new(axis))
+    }
+
+    fn new(axis: &Axis) -> Self {
+        const TABLE: usize = 256;
+        let (mut size, mut outer) = (axis.run, &axis.outer[..]);
+        while let [rest @ .., (next, _)] = outer
+            && size * next <= TABLE / 2
+        {
+            (size, outer) = (size * next, rest);
+        }
+        let (outer, mut offsets) = (Axis::new(outer.iter().copied()), Vec::with_capacity(TABLE));
+        for (_, offset, len) in axis.runs(0..size * outer.run.min(TABLE / size)) {
+            offsets.extend((0..len).map(|i| offset + i as isize * axis.step));
+        }
+        Self { offsets, size, outer }
+    }
+
+    /// Covers `range` in order. Each call gets an offset, and those of some indices from it.
+    #[inline(always)]
+    pub fn each(&self, range: Range<usize>, mut visit: impl FnMut(isize, &[isize])) {
+        let (mut skip, mut left) = (range.start % self.size, range.len());
+        let tiles = range.start / self.size..range.end.div_ceil(self.size);
+        let leap = (self.offsets.len() / self.size) as isize * self.outer.step;
+        for (_, mut offset, len) in self.outer.runs(tiles) {
+            let mut rest = len * self.size;
+            while rest > 0 {
+                let end = rest.min(self.offsets.len());
+                let offsets = &self.offsets[skip..end.min(skip + left)];
+                visit(offset, offsets);
+                (rest, left, skip, offset) = (rest - end, left - offsets.len(), 0, offset + leap);
+            }
+        }
+    }
+}

@@ -3,8 +3,7 @@
 use burn_flex::Flex;
 use smallvec::SmallVec;
 use tynx_burn::{
-    Buffers, BurnEngine, Combine, DType, Engine, Graph, Op, Own, Result, Scalar, Settings, Spec,
-    Step,
+    Buffers, BurnEngine, DType, Dims, Engine, Graph, Op, Own, Result, Scalar, Settings, Spec, Step,
 };
 
 use crate::kernels::copy::copy;
@@ -14,7 +13,7 @@ use crate::kernels::rows::{self, Softmax};
 use crate::kernels::{
     adam, attention, bfloat, concat, conv, matmul, movement, pool, random, reduce,
 };
-use crate::kernels::{ranking, scan};
+use crate::kernels::{blend, integer, ranking, reduce_integers, scan, scatter};
 use crate::memory::{self, Block, out_of_memory};
 use crate::plan::{Fused, plan};
 use crate::tensor::{Tensor, dense_strides};
@@ -191,7 +190,17 @@ impl Cpu {
             Op::Argsort { axis, descending } if ranking::fits(&inputs[0].spec, *axis) => {
                 with!(|x| ranking::first_positions(x, *axis, *descending, spec))
             }
-            Op::MatmulInteger => matmul::matmul_integer(first(inputs), spec),
+            Op::Scatter { axis, combine } if scatter::takes(*combine, dtype) => {
+                with!(|x, indices, updates| scatter::scatter(x, indices, updates, *axis, *combine))
+            }
+            Op::Reduce { kind, axes, .. } if reduce_integers::takes(dtype) => {
+                with!(|x| reduce_integers::reduce(*kind, x, axes, spec))
+            }
+            Op::Argmax { axis } | Op::Argmin { axis } if reduce_integers::takes(dtype) => {
+                let greatest = matches!(op, Op::Argmax { .. });
+                with!(|x| reduce_integers::first_extreme(x, *axis, greatest, spec))
+            }
+            Op::MatmulInteger => integer::layer::matmul_integer(inputs, spec),
             Op::RandomUniform { .. } => with!(|state| random::random_uniform(state, spec)),
             Op::Matmul if bfloat::takes(dtype) => {
                 with!(|a, b| bfloat::matmul(&a, &b, Epilogue::default(), spec))
@@ -201,11 +210,8 @@ impl Cpu {
             }
             _ if !float => self.run_on_burn(op, inputs, spec),
 
-            Op::Scatter { axis, combine: combine @ (Combine::Set | Combine::Add) } => {
-                with!(|x, indices, updates| movement::scatter(x, indices, updates, *axis, *combine))
-            }
             Op::IndexAdd { axis } => {
-                with!(|x, indices, updates| movement::index_add(x, indices, updates, *axis))
+                with!(|x, indices, updates| scatter::index_add(x, indices, updates, *axis))
             }
             Op::Reduce { kind, axes, .. } => with!(|x| reduce::reduce(*kind, x, axes, spec)),
             Op::Argmax { axis } => with!(|x| reduce::first_extreme(x, *axis, 1.0, spec)),
@@ -253,14 +259,17 @@ impl Engine for Cpu {
         const LINE: usize = 64;
         let mut block = Block::new(bytes.len())?;
         let (lines, rest) = block.slice_mut::<u8>().as_chunks_mut::<LINE>();
-        rest.copy_from_slice(&bytes[lines.len() * LINE..]);
-        parallel_rows(lines, 1, 8, |first, lines| {
-            let out = lines.as_flattened_mut();
-            out.copy_from_slice(&bytes[first * LINE..][..out.len()]);
-        });
-        if spec.dtype == DType::Bool {
-            block.slice_mut::<u8>().iter_mut().for_each(|byte| *byte = (*byte).min(1));
-        }
+        let fill = |first: usize, out: &mut [u8]| {
+            let bytes = &bytes[first * LINE..][..out.len()];
+            match spec.dtype {
+                DType::Bool => {
+                    out.iter_mut().zip(bytes).for_each(|(out, &byte)| *out = byte.min(1))
+                }
+                _ => out.copy_from_slice(bytes),
+            }
+        };
+        fill(lines.len(), rest);
+        parallel_rows(lines, 1, 8, |first, lines| fill(first, lines.as_flattened_mut()));
         Ok(Tensor::uploaded(spec, block))
     }
 
@@ -274,6 +283,11 @@ impl Engine for Cpu {
         let suits = spec.dtype.is_float() && bytes.as_ptr().addr().is_multiple_of(8);
         // SAFETY: the caller vouches for the lifetime.
         suits.then(|| unsafe { Tensor::borrowed(spec, bytes, owner) })
+    }
+
+    fn unshared(buffer: Tensor) -> Result<Tensor> {
+        let order: Dims = (0..buffer.rank()).collect();
+        buffer.into_writable(&order)
     }
 
     fn own_bytes(buffer: &mut Tensor) -> Option<&mut [u8]> {
@@ -352,7 +366,7 @@ impl Engine for Cpu {
         donated: &[bool],
     ) -> Result<Buffers<Tensor>> {
         match kernel {
-            Fused::Chain(_) | Fused::Layer(_) if outputs[0].count() == 0 => {
+            Fused::Chain(_) | Fused::Layer(_) | Fused::Blend(_) if outputs[0].count() == 0 => {
                 Tensor::empty(&outputs[0]).map(one)
             }
             Fused::Chain(links) => elementwise::run(links, &mut inputs, &outputs[0]).map(one),
@@ -371,6 +385,7 @@ impl Engine for Cpu {
                 )
                 .map(one)
             }
+            Fused::Blend(axis) => blend::blend(&inputs, *axis, &outputs[0]).map(one),
             Fused::Adam => adam::adam(&inputs, donated),
         }
     }

@@ -20,7 +20,6 @@ pub enum Form {
     Panels,
     /// No repacking: a mark that the tensor's indices are in range.
     Checked,
-    Pairs,
     Bfloats,
     Filters,
     Depthwise,

@@ -14,6 +14,8 @@ pub enum Fused {
     Chain(Vec<Link>),
     /// A product or a convolution. Its two operands are followed by the bias and the residual.
     Layer(Layer),
+    /// A sum of weighted `take`s along this axis. After the tensor come indices and weights in turn.
+    Blend(usize),
     /// Several `adam_update`s, with their operands and results in turn.
     Adam,
 }
@@ -49,6 +51,7 @@ pub fn plan(graph: &Graph<Tensor>) -> Vec<Step<Fused>> {
     let mut planner = Planner::new(graph);
     planner.fuse_updates();
     (0..graph.nodes.len()).for_each(|index| planner.fuse_layer(index));
+    (0..graph.nodes.len()).for_each(|index| planner.fuse_blend(index));
     (0..graph.nodes.len()).rev().for_each(|index| planner.fuse_chain(index));
     let steps = planner.steps.into_iter().zip(planner.taken).zip(&graph.nodes).enumerate();
     steps
@@ -225,6 +228,61 @@ impl<'a> Planner<'a> {
         }
         if members.len() > 1 {
             self.emit(&members, Fused::Layer(layer), inputs, Values::from_slice(&[result]));
+        }
+    }
+
+    /// The float32 product that alone reads a `take`, and its other factor, if that varies only along
+    /// the axes of the indices.
+    fn weighted(&self, take: usize) -> Option<(usize, usize)> {
+        let Graph { nodes, values, .. } = self.graph;
+        let Op::Take { axis } = nodes[take].op else { return None };
+        let (taken, places) = (nodes[take].outputs[0], values[nodes[take].inputs[1]].rank());
+        let product = self.sole_reader(taken).filter(|_| self.is_free(take))?;
+        let weights = nodes[product].inputs.iter().copied().find(|&value| value != taken)?;
+        let mut sizes =
+            (0..values[taken].rank()).rev().zip(self.graph.extents(weights).into_iter().rev());
+        let fits = nodes[product].op == Op::Binary(Binary::Mul)
+            && values[taken].dtype == DType::F32
+            && sizes.all(|(own, size)| {
+                size == Extent::Fixed(1) || (axis..axis + places).contains(&own)
+            });
+        fits.then_some((product, weights))
+    }
+
+    /// Follows the sum that starts with a weighted `take`, for as long as it adds others like it.
+    fn fuse_blend(&mut self, first: usize) {
+        let nodes = &self.graph.nodes;
+        let (Op::Take { axis }, Some((product, weights))) =
+            (&nodes[first].op, self.weighted(first))
+        else {
+            return;
+        };
+        let (mut members, mut sum) = (vec![first, product], nodes[product].outputs[0]);
+        let mut inputs: Values = nodes[first].inputs.iter().copied().chain([weights]).collect();
+        let next = |sum: usize| {
+            let add =
+                self.sole_reader(sum).filter(|&at| nodes[at].op == Op::Binary(Binary::Add))?;
+            let term = nodes[add].inputs.iter().copied().find(|&value| value != sum)?;
+            let product = self.producers[term].filter(|_| self.sole_reader(term).is_some())?;
+            let mut takes = nodes[product].inputs.iter().filter_map(|&value| self.producers[value]);
+            takes.find_map(|take| {
+                let (own, weights) = self.weighted(take)?;
+                let is_like =
+                    (&nodes[take].op, nodes[take].inputs[0]) == (&nodes[first].op, inputs[0]);
+                (is_like && own == product && self.is_alike(term, sum))
+                    .then_some(([take, product, add], weights))
+            })
+        };
+        let mut terms = Vec::new();
+        while let Some((term @ [take, _, add], weights)) = next(sum) {
+            members.extend(term);
+            terms.extend([nodes[take].inputs[1], weights]);
+            sum = nodes[add].outputs[0];
+        }
+        if !terms.is_empty() {
+            members.sort_unstable();
+            inputs.extend(terms);
+            self.emit(&members, Fused::Blend(*axis), inputs, Values::from_slice(&[sum]));
         }
     }
 

@@ -48,6 +48,12 @@ pub trait Engine: Send + Sync + Sized + 'static {
         None
     }
 
+    /// The buffer, or a copy, that has [`Engine::own_bytes`] if this engine's buffers can. Its own
+    /// memory may be warm, where a new array's would first be faulted in.
+    fn unshared(buffer: Self::Buffer) -> Result<Self::Buffer> {
+        Ok(buffer)
+    }
+
     /// [`Engine::host_bytes`] of a buffer whose memory nothing else shares, to be given away.
     fn own_bytes(_buffer: &mut Self::Buffer) -> Option<&mut [u8]> {
         None

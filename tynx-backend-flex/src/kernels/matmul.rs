@@ -1,8 +1,8 @@
-//! `matmul` in float32, and `matmul_integer`.
+//! `matmul` in float32.
 
 use std::sync::Arc;
 
-use tynx_burn::{DType, Dims, Result, Spec};
+use tynx_burn::{Dims, Result, Spec};
 
 use super::elementwise::apply;
 use super::epilogue::Epilogue;
@@ -12,9 +12,8 @@ use super::thin;
 use crate::axis::Axis;
 use crate::memory::Block;
 use crate::packed::Form;
-use crate::simd::{Simd, vectorized};
 use crate::tensor::Tensor;
-use crate::threads::{SyncPtr, parallel_rows};
+use crate::threads::SyncPtr;
 
 /// A product's three stacks. If `b` is one matrix, the batch joins the rows. If it `is_packed`, its
 /// stack has no address.
@@ -101,7 +100,7 @@ unsafe fn multiply_row(a: &Tensor, panels: *const f32, finish: Finish, result: &
 }
 
 pub fn matmul(a: &Tensor, b: &Tensor, mut epilogue: Epilogue, spec: &Spec) -> Result<Tensor> {
-    const SMALL_MATRIX: usize = 16 << 10;
+    const SMALL_MATRIX: usize = 64 << 10;
     let (result, rank) = (Tensor::empty(spec)?, spec.rank());
     let order = if epilogue.residual.is_some() { (0..rank).collect() } else { Dims::new() };
     let finish = epilogue.finish(&order)?;
@@ -143,79 +142,5 @@ pub fn matmul(a: &Tensor, b: &Tensor, mut epilogue: Epilogue, spec: &Spec) -> Re
             }
         }
     }
-    Ok(result)
-}
-
-fn widen(byte: u8, dtype: DType) -> i16 {
-    if dtype == DType::I8 { i16::from(byte as i8) } else { i16::from(byte) }
-}
-
-/// `x - zeros` as pairs of `i16` along the last axis, which is padded with a zero if it is odd.
-/// `zeros` has one element, or one for each row of a matrix.
-fn pairs(x: Tensor, zeros: &[u8]) -> Result<Tensor> {
-    let (mut spec, x) = (x.spec.clone(), x.contiguous()?);
-    let (last, dtype) = (spec.rank() - 1, spec.dtype);
-    let (depth, width) = (spec.shape[last], spec.shape[last].next_multiple_of(2));
-    (spec.shape[last], spec.dtype) = (width / 2, DType::I32);
-    let mut result = Tensor::empty(&spec)?;
-    parallel_rows(result.memory_mut::<i16>(), width, 1, |first, rows| {
-        for (row, out) in (first..).zip(rows.chunks_exact_mut(width)) {
-            out[width - 1] = 0;
-            subtract(
-                &x.memory()[row * depth..][..depth],
-                widen(zeros[row % zeros.len()], dtype),
-                dtype,
-                out,
-            );
-        }
-    });
-    Ok(result)
-}
-
-vectorized!(fn subtract(row: &[u8], zero: i16, dtype: DType, out: &mut [i16]) = subtract_with);
-
-// Plain loops, which the compiler vectorises for each instruction set.
-#[inline(always)]
-fn subtract_with<V: Simd>(row: &[u8], zero: i16, dtype: DType, out: &mut [i16]) {
-    for (out, &byte) in out.iter_mut().zip(row) {
-        *out = widen(byte, dtype) - zero;
-    }
-}
-
-/// Subtracts the zero points into 16 bits, where products are exact and cannot saturate.
-pub fn matmul_integer([a, b, a_zero, b_zero]: [Tensor; 4], spec: &Spec) -> Result<Tensor> {
-    let (a, b_zero) = (pairs(a, a_zero.memory())?, b_zero.contiguous()?);
-    let result = Tensor::empty(spec)?;
-    let [left, mut right, target] = stacks(&a, &b, &result, true);
-    right.rows = Axis::strided(left.columns.len(), 1);
-    let pack = || -> Result<Block> {
-        let mut swapped: Dims = (0..b.rank()).collect();
-        swapped.swap(b.rank() - 2, b.rank() - 1);
-        let mut wide = pairs(b.clone().permute(&swapped), b_zero.memory())?.permute(&swapped);
-        // A batch that is only broadcast must stay so, or the stacks would differ.
-        for axis in (0..b.rank() - 2).filter(|&axis| b.strides[axis] == 0) {
-            let shape = wide.spec.shape.clone();
-            wide = wide.narrow(axis, 0, 1, 1).expand(&shape);
-        }
-        // SAFETY: the stack walks the indices of `wide`.
-        unsafe { stacks(&a, &wide, &result, false)[1].pack() }
-    };
-    let zeros = b_zero
-        .memory::<u8>()
-        .chunks(4)
-        .map(|four| four.iter().fold(0, |word, &byte| word << 8 | byte as isize));
-    let form: Vec<isize> =
-        [Form::Pairs as isize, b_zero.rank() as isize].into_iter().chain(zeros).collect();
-    let kept = if right.batch.len() == 1 { b.packed(&form, pack)? } else { None };
-    let packed = kept.map_or_else(|| pack().map(Arc::new), Ok)?;
-    // SAFETY: `left` and `target` walk their tensors' own indices, and B is read only as packed.
-    unsafe {
-        Product {
-            packed: Some(&packed),
-            words: Words::Shorts,
-            ..Product::new(&left, &right, &target)
-        }
-        .run()?
-    };
     Ok(result)
 }

@@ -3,6 +3,7 @@
 pub mod adam;
 pub mod attention;
 pub mod bfloat;
+pub mod blend;
 pub mod blocks;
 pub mod channels;
 pub mod columns;
@@ -23,7 +24,9 @@ pub mod random;
 pub mod ranking;
 pub mod recurrent;
 pub mod reduce;
+pub mod reduce_integers;
 pub mod rows;
 pub mod scan;
+pub mod scatter;
 mod thin;
 mod window;

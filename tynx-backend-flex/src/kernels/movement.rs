@@ -1,13 +1,13 @@
-//! Padding and indexing, for every dtype.
+//! Padding, and reading at positions that a tensor gives, for every dtype.
 
 use std::cmp::Ordering;
 
-use tynx_burn::{Combine, Dims, Error, Result, Scalar, Spec};
+use tynx_burn::{Dims, Error, Result, Scalar, Spec};
 
 use super::copy::{by_size, copy_run};
 use crate::memory::Element;
 use crate::tensor::Tensor;
-use crate::threads::{SyncPtr, parallel_ranges, parallel_rows};
+use crate::threads::{SyncPtr, parallel_rows};
 
 pub fn slice_assign(
     x: Tensor,
@@ -95,19 +95,31 @@ pub fn take(x: &Tensor, indices: Tensor, axis: usize, spec: &Spec) -> Result<Ten
         });
     }
     let indices = checked_indices(indices, x.shape()[axis])?;
+    let (x, axis, mut result) = laid_out_to_take(x, &indices.spec, axis, spec)?;
+    by_size!(spec.dtype, run(&x, indices.memory(), axis, &mut result));
+    Ok(result)
+}
+
+/// `x` with its axes in the order of memory, the place of `axis` among them, and a new result that
+/// lies likewise.
+pub fn laid_out_to_take(
+    x: &Tensor,
+    indices: &Spec,
+    axis: usize,
+    spec: &Spec,
+) -> Result<(Tensor, usize, Tensor)> {
     // Turning a table once beats gathering most of its rows an element at a time.
-    let reads_most = x.rank() == 2 && axis == 0 && indices.spec.count() >= x.shape()[0] / 2;
-    let x = &if reads_most && x.strides[1] > 1 { x.clone().contiguous()? } else { x.clone() };
+    let reads_most = x.rank() == 2 && axis == 0 && indices.count() >= x.shape()[0] / 2;
+    let x = if reads_most && x.strides[1] > 1 { x.clone().contiguous()? } else { x.clone() };
     let order = if x.rank() > 2 { x.order() } else { (0..x.rank()).collect() };
     let result_axes = |&own: &usize| match own.cmp(&axis) {
         Ordering::Less => own..own + 1,
         Ordering::Equal => own..own + indices.rank(),
         Ordering::Greater => own + indices.rank() - 1..own + indices.rank(),
     };
-    let mut result = Tensor::empty_in(spec, order.iter().flat_map(result_axes))?;
+    let result = Tensor::empty_in(spec, order.iter().flat_map(result_axes))?;
     let position = order.iter().position(|&own| own == axis).expect("an order has every axis");
-    by_size!(spec.dtype, run(&x.clone().permute(&order), indices.memory(), position, &mut result));
-    Ok(result)
+    Ok((x.permute(&order), position, result))
 }
 
 pub fn gather(x: &Tensor, indices: Tensor, axis: usize, spec: &Spec) -> Result<Tensor> {
@@ -144,92 +156,4 @@ pub fn gather(x: &Tensor, indices: Tensor, axis: usize, spec: &Spec) -> Result<T
         Some(index) => Err(Error::index(index, x.shape()[axis])),
         None => Ok(result),
     }
-}
-
-/// `x` in contiguous memory that may be written, and its sizes along `axis` and after it.
-fn target(x: Tensor, axis: usize) -> Result<(Tensor, usize, usize)> {
-    let (size, inner) = (x.shape()[axis], x.shape()[axis + 1..].iter().product());
-    let order: Dims = (0..x.rank()).collect();
-    Ok((x.into_writable(&order)?, size, inner))
-}
-
-/// Float32 `scatter` by `set` or `add`.
-pub fn scatter(
-    x: Tensor,
-    indices: Tensor,
-    updates: Tensor,
-    axis: usize,
-    combine: Combine,
-) -> Result<Tensor> {
-    let (indices, updates) = (checked_indices(indices, x.shape()[axis])?, updates.contiguous()?);
-    // A cache is shared with its earlier values, so writing to it would take a copy of it all.
-    let is_slight = updates.spec.count() <= x.spec.count() / 4;
-    if combine == Combine::Set && is_slight && !x.is_exclusive(1) {
-        let present = gather(&x, indices.clone(), axis, &updates.spec)?;
-        if present.memory::<u32>() == updates.memory::<u32>() {
-            return Ok(x);
-        }
-    }
-    let (mut result, size, inner) = target(x, axis)?;
-    let count = indices.shape()[axis] * inner;
-    parallel_rows(
-        result.memory_mut::<f32>(),
-        size * inner,
-        1 + 4 * count / (size * inner),
-        |first, planes| {
-            for (plane, out) in (first..).zip(planes.chunks_exact_mut(size * inner)) {
-                let pairs = indices.memory::<i64>()[plane * count..][..count]
-                    .iter()
-                    .zip(&updates.memory::<f32>()[plane * count..]);
-                for ((&index, &update), column) in pairs.zip((0..inner).cycle()) {
-                    let slot = &mut out[index as usize * inner + column];
-                    *slot = if combine == Combine::Add { *slot + update } else { update };
-                }
-            }
-        },
-    );
-    Ok(result)
-}
-
-/// Float32 only. Tasks own columns, so each sum is made in the order of the indices.
-pub fn index_add(x: Tensor, indices: Tensor, updates: Tensor, axis: usize) -> Result<Tensor> {
-    const COLUMNS: usize = 128;
-    let (indices, updates) = (checked_indices(indices, x.shape()[axis])?, updates.contiguous()?);
-    let (mut result, size, inner) = target(x, axis)?;
-    let (indices, updates) = (indices.memory::<i64>(), updates.memory::<f32>());
-    if inner == 1 {
-        parallel_rows(
-            result.memory_mut::<f32>(),
-            size,
-            1 + 2 * indices.len() / size,
-            |first, out| {
-                let lines = updates[first * indices.len()..].chunks_exact(indices.len());
-                for (sums, line) in out.chunks_exact_mut(size).zip(lines) {
-                    indices
-                        .iter()
-                        .zip(line)
-                        .for_each(|(&index, update)| sums[index as usize] += update);
-                }
-            },
-        );
-        return Ok(result);
-    }
-    let (planes, strips) = (result.spec.count() / (size * inner), inner.div_ceil(COLUMNS));
-    let out = SyncPtr(result.memory_mut::<f32>().as_mut_ptr());
-    parallel_ranges(planes * strips, indices.len() * inner.min(COLUMNS), |tasks| {
-        for (plane, column) in tasks.map(|task| (task / strips, task % strips * COLUMNS)) {
-            for (i, &index) in indices.iter().enumerate() {
-                // SAFETY: the index was checked, and no other task has these columns of this plane.
-                let sums = unsafe {
-                    out.slice(
-                        (plane * size + index as usize) * inner + column,
-                        COLUMNS.min(inner - column),
-                    )
-                };
-                let update = &updates[(plane * indices.len() + i) * inner + column..];
-                sums.iter_mut().zip(update).for_each(|(sum, update)| *sum += update);
-            }
-        }
-    });
-    Ok(result)
 }

@@ -4,12 +4,12 @@ use smallvec::smallvec;
 use tynx_burn::{Buffers, DType, Dims, Result, Settings, Spec, Specs, bail, ensure};
 
 use crate::primitives::Primitive;
-use crate::simd::{Simd, vectorized};
+use crate::simd::{Simd, lane_bits, steps, vectorized};
 use crate::tensor::Tensor;
 use crate::threads::parallel_rows;
 
-/// The scores that are tested at once, in the hope that none of them matters.
-const RUN: usize = 16;
+/// The candidates that are gathered beyond twice as many as are wanted, before any are dropped.
+const SLACK: usize = 16;
 
 /// Rises with the value, or falls if `descending`. NaN is the greatest, and the zeros are equal.
 #[inline(always)]
@@ -33,23 +33,28 @@ vectorized!(fn first_keys(row: &[f32], k: usize, descending: bool, keys: &mut Ve
 fn first_keys_with<V: Simd>(row: &[f32], k: usize, descending: bool, keys: &mut Vec<u64>) {
     keys.clear();
     let trim = |keys: &mut Vec<u64>| {
-        let worst = (*keys.select_nth_unstable(k - 1).1 >> 32) as u32;
+        let worst = *keys.select_nth_unstable(k - 1).1;
         keys.truncate(k);
         worst
     };
-    let room = 2 * k + RUN;
+    let room = 2 * k + SLACK;
     let (head, rest) = row.split_at(row.len().min(room));
     keys.extend(head.iter().enumerate().map(|(i, &value)| key(rank(value, descending), i)));
     let mut worst = trim(keys);
-    for (start, run) in (room..).step_by(RUN).zip(rest.chunks(RUN)) {
-        let mut better = beating(run, |value| rank(value, descending) < worst);
-        while better != 0 {
-            let i = better.trailing_zeros() as usize;
-            keys.push(key(rank(run[i], descending), start + i));
-            better &= better - 1;
+    let mut bar = V::splat(row[worst as u32 as usize]);
+    for start in steps::<V>(rest.len()) {
+        // This lets NaN through whichever way the order goes, so the keys decide.
+        let values = V::read(&rest[start..]);
+        let failing = V::bits(if descending { values.le(bar) } else { bar.le(values) });
+        let passing = !failing & lane_bits::<V>(rest.len() - start);
+        if passing == 0 {
+            continue;
         }
+        let found = ones(passing).map(|i| key(rank(rest[start + i], descending), room + start + i));
+        keys.extend(found.filter(|&key| key < worst));
         if keys.len() >= room {
             worst = trim(keys);
+            bar = V::splat(row[worst as u32 as usize]);
         }
     }
     if keys.len() > k {
@@ -58,15 +63,14 @@ fn first_keys_with<V: Simd>(row: &[f32], k: usize, descending: bool, keys: &mut 
     keys.sort_unstable();
 }
 
-/// A bit for each element that passes. A whole run has a fixed length, so that it vectorises.
+/// The positions of the bits that are set.
 #[inline(always)]
-fn beating(run: &[f32], passes: impl Fn(f32) -> bool) -> u32 {
-    let mut bits = 0;
-    match <&[f32; RUN]>::try_from(run) {
-        Ok(whole) => (0..RUN).for_each(|i| bits |= u32::from(passes(whole[i])) << i),
-        Err(_) => (0..run.len()).for_each(|i| bits |= u32::from(passes(run[i])) << i),
-    }
-    bits
+fn ones(mut bits: u32) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let position = (bits != 0).then(|| bits.trailing_zeros() as usize);
+        bits &= bits.wrapping_sub(1);
+        position
+    })
 }
 
 pub fn fits(x: &Spec, axis: usize) -> bool {
@@ -152,16 +156,14 @@ fn suppress_with<V: Simd>(
     keys.clear();
     chosen.iter_mut().for_each(Vec::clear);
     out.fill(-1);
-    for (start, run) in (0..).step_by(RUN).zip(scores.chunks(RUN)) {
-        let mut passing = beating(run, |score| score > settings.floor);
-        while passing != 0 {
-            let i = passing.trailing_zeros() as usize;
-            keys.push(key(rank(run[i], true), start + i));
-            passing &= passing - 1;
+    for start in steps::<V>(scores.len()) {
+        let passing = V::bits(V::splat(settings.floor).lt(V::read(&scores[start..])));
+        for i in ones(passing & lane_bits::<V>(scores.len() - start)) {
+            keys.push(key(rank(scores[start + i], true), start + i));
         }
     }
     // The limit is often reached early, so only so many are put in order at a time.
-    let (mut rest, mut batch) = (&mut keys[..], 2 * out.len() + RUN);
+    let (mut rest, mut batch) = (&mut keys[..], 2 * out.len() + SLACK);
     while !rest.is_empty() {
         if batch < rest.len() {
             rest.select_nth_unstable(batch);

@@ -5,7 +5,7 @@
 
 use tynx_burn::{Dims, Reduce, Result, Spec};
 
-use crate::simd::{Simd, steps, vectorized};
+use crate::simd::{Simd, lane_bits, steps, vectorized};
 use crate::tensor::Tensor;
 use crate::threads::parallel_rows;
 
@@ -143,21 +143,39 @@ pub fn first_extreme(x: Tensor, axis: usize, sign: f32, spec: &Spec) -> Result<T
     let (size, order) = (x.shape()[axis], with_last(x.rank(), axis));
     let x = x.dense_in(&order)?;
     let mut result = Tensor::empty(spec)?;
-    parallel_rows(result.memory_mut::<i64>(), 1, 4 * size, |first, out| {
-        for (position, row) in
-            out.iter_mut().zip(x.memory::<f32>()[first * size..].chunks_exact(size))
-        {
-            let mut best = (0, f32::NEG_INFINITY);
-            for (i, value) in row.iter().map(|value| value * sign).enumerate() {
-                if value > best.1 || value.is_nan() {
-                    best = (i, value);
-                    if value.is_nan() {
-                        break;
-                    }
-                }
-            }
-            *position = best.0 as i64;
-        }
+    parallel_rows(result.memory_mut::<i64>(), 1, size + 16, |first, out| {
+        first_peaks(&x.memory()[first * size..], size, sign, out);
     });
     Ok(result)
+}
+
+vectorized!(fn first_peaks(rows: &[f32], size: usize, sign: f32, out: &mut [i64]) = first_peaks_with);
+
+#[inline(always)]
+fn first_peaks_with<V: Simd>(rows: &[f32], size: usize, sign: f32, out: &mut [i64]) {
+    let (lowest, sign) = (V::splat(f32::NEG_INFINITY), V::splat(sign));
+    for (position, row) in out.iter_mut().zip(rows.chunks_exact(size)) {
+        // A NaN is set aside, and so keeps out of the chain of maxima.
+        let (mut peak, mut ordered) = (lowest, lane_bits::<V>(V::LANES));
+        for i in steps::<V>(size) {
+            let values = (V::read(&row[i..]) * sign).first_or(size - i, lowest);
+            (peak, ordered) = (values.max(peak), ordered & V::bits(values.eq(values)));
+        }
+        if ordered != lane_bits::<V>(V::LANES) {
+            *position = row.iter().take_while(|value| !value.is_nan()).count() as i64;
+            continue;
+        }
+        let peak = sign
+            * peak.fold(
+                #[inline(always)]
+                |a, b| a.max(b),
+            );
+        for i in steps::<V>(size) {
+            let hits = V::bits(V::read(&row[i..]).eq(peak));
+            if hits != 0 {
+                *position = i as i64 + i64::from(hits.trailing_zeros());
+                break;
+            }
+        }
+    }
 }

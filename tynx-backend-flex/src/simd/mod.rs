@@ -136,6 +136,8 @@ pub trait Simd:
     fn le(self, other: Self) -> Self::Mask;
     fn eq(self, other: Self) -> Self::Mask;
     fn select(mask: Self::Mask, set: Self, unset: Self) -> Self;
+    /// A bit for each lane, the first lane's lowest.
+    fn bits(mask: Self::Mask) -> u32;
     /// Moves the low 9 bits of each lane up to the sign and the exponent.
     fn shift_to_exponent(self) -> Self;
     /// The lanes of the two in turn: the first halves, then the second halves.
@@ -279,6 +281,12 @@ pub fn for_vectors<V: Simd>(range: Range<usize>, mut visit: impl FnMut(Range<usi
     if start < range.end {
         visit(start..range.end);
     }
+}
+
+/// The bits of [`Simd::bits`] that stand for the first `count` lanes.
+#[inline(always)]
+pub fn lane_bits<V: Simd>(count: usize) -> u32 {
+    (1 << count.min(V::LANES)) - 1
 }
 
 /// Copies a block of up to `LANES` rows and columns, transposed. Columns past `rows` in the result

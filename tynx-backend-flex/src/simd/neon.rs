@@ -35,6 +35,7 @@ impl Simd for Neon {
         fn le(self, other: Self) -> uint32x4_t = vcleq_f32(self.0, other.0);
         fn eq(self, other: Self) -> uint32x4_t = vceqq_f32(self.0, other.0);
         fn select(mask: uint32x4_t, set: Self, unset: Self) -> Self = Self(vbslq_f32(mask, set.0, unset.0));
+        fn bits(mask: uint32x4_t) -> u32 = vaddvq_u32(vandq_u32(mask, vld1q_u32([1, 2, 4, 8].as_ptr())));
         fn shift_to_exponent(self) -> Self = Self::of_ints(vshlq_n_s32::<23>(self.ints()));
         fn add_ints(self, other: Self) -> Self = Self::of_ints(vaddq_s32(self.ints(), other.ints()));
         fn add_pair_products(self, a: Self, b: Self) -> Self = {

@@ -89,6 +89,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn bits(mask: [bool; 4]) -> u32 {
+        mask.iter().rev().fold(0, |bits, &set| bits << 1 | u32::from(set))
+    }
+
+    #[inline(always)]
     fn interleave(self, other: Self) -> (Self, Self) {
         let (a, b) = (self.0, other.0);
         (Self([a[0], b[0], a[1], b[1]]), Self([a[2], b[2], a[3], b[3]]))

@@ -60,6 +60,7 @@ impl Simd for Avx2 {
         fn le(self, other: Self) -> __m256 = _mm256_cmp_ps::<_CMP_LE_OQ>(self.0, other.0);
         fn eq(self, other: Self) -> __m256 = _mm256_cmp_ps::<_CMP_EQ_OQ>(self.0, other.0);
         fn select(mask: __m256, set: Self, unset: Self) -> Self = Self(_mm256_blendv_ps(unset.0, set.0, mask));
+        fn bits(mask: __m256) -> u32 = _mm256_movemask_ps(mask) as u32;
         fn shift_to_exponent(self) -> Self = Self::of_ints(_mm256_slli_epi32::<23>(self.ints()));
         fn add_ints(self, other: Self) -> Self = Self::of_ints(_mm256_add_epi32(self.ints(), other.ints()));
         fn add_pair_products(self, a: Self, b: Self) -> Self =
@@ -135,6 +136,7 @@ where
         fn le(self, other: Self) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_LE_OQ>(self.0, other.0);
         fn eq(self, other: Self) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(self.0, other.0);
         fn select(mask: __mmask16, set: Self, unset: Self) -> Self = Self(_mm512_mask_blend_ps(mask, unset.0, set.0));
+        fn bits(mask: __mmask16) -> u32 = u32::from(mask);
         fn shift_to_exponent(self) -> Self = Self::of_ints(_mm512_slli_epi32::<23>(self.ints()));
         fn add_ints(self, other: Self) -> Self = Self::of_ints(_mm512_add_epi32(self.ints(), other.ints()));
         fn add_pair_products(self, a: Self, b: Self) -> Self = match VNNI {

@@ -1,7 +1,8 @@
-use tynx_burn::{Binary, Combine, DType, Dims, Op, Reduce, Scalar, Unary, Window};
+use tynx_burn::{Binary, Combine, DType, Dims, Op, Reduce, Scalar, Spec, Unary, Window};
 
 use super::quantized::call;
 use super::{Random, at, elements, expect, for_seeds, indices_of, run, with};
+use crate::kernels::blend::blend;
 use crate::tensor::Tensor;
 
 fn one(op: Op, inputs: &[&Tensor]) -> Tensor {
@@ -44,6 +45,21 @@ fn elementwise() {
         expect(&one(Op::Binary(Binary::Mul), &[&a, &b]), |i| at(&a, i) * at(&b, i));
         expect(&one(Op::Binary(Binary::Maximum), &[&b, &a]), |i| at(&a, i).max(at(&b, i)));
         expect(&one(Op::Unary(Unary::Tanh), &[&a]), |i| at(&a, i).tanh());
+    });
+}
+
+#[test]
+fn elementwise_in_short_runs() {
+    for_seeds(60, |random| {
+        let mut shape = random.shape(2..=4, 5);
+        let long = random.within(0..=shape.len() - 2);
+        shape[long] = 1;
+        shape[long] = random.within(1024..=3000).div_ceil(shape.iter().product());
+        let own: Dims = shape.iter().map(|&size| if random.flag() { size } else { 1 }).collect();
+        let floats = [&shape, &own].map(|shape| random.tensor(shape));
+        for [a, b] in [floats, [&shape, &own].map(|shape| random.indices(shape, 99))] {
+            expect(&one(Op::Binary(Binary::Sub), &[&a, &b]), |i| at(&a, i) - at(&b, i));
+        }
     });
 }
 
@@ -102,6 +118,63 @@ fn movement() {
         expect(&one(pad, &[&x]), |i| match i[axis].checked_sub(2).filter(|&own| own < size) {
             Some(own) => at(&x, &with(i, axis, own)),
             None => 5.0,
+        });
+    });
+}
+
+#[test]
+fn positions_of_extremes() {
+    for_seeds(100, |random| {
+        let (floats, axis) = operand(random);
+        let integers = random.indices(floats.shape(), 9);
+        for x in [&floats, &integers] {
+            for (op, sign) in [(Op::Argmax { axis }, 1.0), (Op::Argmin { axis }, -1.0)] {
+                let found = one(op, &[x]).reshape(&with(x.shape(), axis, 1)).unwrap();
+                expect(&found, |i| {
+                    let row = line(x, i, axis);
+                    let is_peak = |&a: &f64| row.iter().all(|b| sign * a >= sign * b);
+                    row.iter().position(is_peak).unwrap() as f64
+                });
+            }
+        }
+        let sum = Op::Reduce { kind: Reduce::Sum, axes: [axis][..].into(), keepdims: true };
+        expect(&one(sum, &[&integers]), |i| line(&integers, i, axis).iter().sum());
+    });
+}
+
+#[test]
+fn scattered_runs() {
+    for_seeds(100, |random| {
+        let (x, axis) = operand(random);
+        let shape = with(x.shape(), axis, random.within(1..=9));
+        let own: Dims = shape.iter().map(|&size| if random.flag() { size } else { 1 }).collect();
+        let (places, updates) =
+            (random.indices(&own, x.shape()[axis]).expand(&shape), random.tensor(&shape));
+        let ways: [(Combine, fn(f64, f64) -> f64); 2] =
+            [(Combine::Set, |_, update| update), (Combine::Max, f64::max)];
+        for (combine, naive) in ways {
+            expect(&one(Op::Scatter { axis, combine }, &[&x, &places, &updates]), |i| {
+                let pairs = line(&places, i, axis).into_iter().zip(line(&updates, i, axis));
+                let own = pairs.filter(|pair| pair.0 as usize == i[axis]).map(|pair| pair.1);
+                own.fold(at(&x, i), naive)
+            });
+        }
+    });
+}
+
+#[test]
+fn blends() {
+    for_seeds(100, |random| {
+        let ((x, axis), count) = (operand(random), random.within(1..=40));
+        let spec = Spec::new(&with(x.shape(), axis, count), DType::F32);
+        let mut inputs = vec![x.clone()];
+        for _ in 0..random.within(2..=5) {
+            inputs.push(random.indices(&[count], x.shape()[axis]));
+            inputs.push(random.tensor(&with(&vec![1; x.rank()], axis, count)));
+        }
+        expect(&blend(&inputs, axis, &spec).unwrap(), |i| {
+            let taken = |places| at(&x, &with(i, axis, at(places, &[i[axis]]) as usize));
+            inputs[1..].chunks(2).map(|term| taken(&term[0]) * at(&term[1], i)).sum()
         });
     });
 }

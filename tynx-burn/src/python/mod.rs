@@ -265,6 +265,9 @@ fn run_to_arrays<'py, E: Engine>(
     let inputs: SmallVec<[&E::Buffer; 16]> = uploaded.iter().chain(rest).collect();
     run_to_end(py, engine, schedule, &inputs, &[], |mut buffer| {
         let (spec, is_large) = (buffer.spec().clone(), buffer.spec().bytes() >= SHARED_BYTES);
+        if is_large && E::own_bytes(&mut buffer).is_none() {
+            buffer = call(py, engine, spec.bytes() as f64, || E::unshared(buffer))?;
+        }
         match is_large.then(|| E::own_bytes(&mut buffer)).flatten().map(std::ptr::from_mut) {
             // SAFETY: the buffer keeps these bytes where they are, and nothing else can reach it.
             Some(bytes) => unsafe { host::adopt(py, &spec, bytes, Box::new(buffer)) },

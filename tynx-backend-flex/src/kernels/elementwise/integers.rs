@@ -74,7 +74,13 @@ unsafe fn run_range_with<V: Simd>(
         let len = BLOCK.min(range.end - start);
         for (operand, block) in operands.iter().zip(&mut blocks) {
             // SAFETY: the caller vouches for the range.
-            unsafe { load(operand, start..start + len, block) };
+            unsafe {
+                operand.read(
+                    start..start + len,
+                    #[inline(always)]
+                    |operand, range| load(operand, range, block),
+                )
+            };
         }
         let [a, b, c] = &mut blocks;
         if let Err(error) = compute(op, operands[operands.len() - 1].dtype, &mut a[..len], b, c) {

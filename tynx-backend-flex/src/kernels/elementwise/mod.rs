@@ -4,6 +4,7 @@ pub mod bits;
 mod functions;
 mod half;
 pub mod integers;
+mod operand;
 mod series;
 
 use std::mem::MaybeUninit;
@@ -12,9 +13,10 @@ use std::ops::Range;
 use smallvec::SmallVec;
 use tynx_burn::{DType, Dims, Result, Spec};
 
+use operand::Operand;
+
 pub use functions::{Function, apply, is_held};
 
-use crate::axis::Axis;
 use crate::simd::{Simd, steps, vectorized};
 use crate::tensor::Tensor;
 use crate::threads::{SyncPtr, parallel_ranges};
@@ -34,21 +36,6 @@ pub struct Link {
 
 #[repr(align(64))]
 struct Registers([[f32; BLOCK]; MAX_SLOTS]);
-
-/// An operand, walked in the order of the result's memory.
-struct Operand {
-    start: SyncPtr<u8>,
-    dtype: DType,
-    axis: Axis,
-}
-
-impl Operand {
-    fn new(x: &Tensor, result: &Spec, order: &[usize]) -> Self {
-        let dims =
-            order.iter().map(|&axis| (result.shape[axis], x.broadcast_stride(axis, result.rank())));
-        Self { start: SyncPtr(x.ptr()), dtype: x.dtype(), axis: Axis::new(dims) }
-    }
-}
 
 /// The operand with the most elements of its own sets the layout.
 fn layout(inputs: &[Tensor], spec: &Spec) -> Dims {
@@ -163,7 +150,11 @@ unsafe fn run_range(
                 slots[slot] = operand.start.at(4 * start as isize).cast();
             } else if start == range.start || !(axis.is_simple() && axis.step == 0) {
                 // SAFETY: the block is within the operand's axis, and fits a register.
-                unsafe { load(operand, start..start + len, register(slot)) };
+                unsafe {
+                    operand.read(start..start + len, |operand, range| {
+                        load(operand, range, register(slot))
+                    })
+                };
                 slots[slot] = register(slot);
             }
         }

@@ -4,7 +4,7 @@
 //! That is what makes a convolution a product without copying patches.
 
 use super::Finish;
-use super::words::{Floats, Multiply, Shorts, Words};
+use super::words::{Floats, Multiply, Words};
 use crate::simd::{self, Isa, Simd, prefetch};
 
 pub const TILE_ROWS: usize = 6;
@@ -44,21 +44,19 @@ pub struct Kernels {
     /// The longest block of the depth.
     pub depth: usize,
     float: Table,
-    integer: Table,
 }
 
 /// By the number of vectors, then of rows, each less one.
 type Table = &'static [[Kernel; TILE_ROWS]];
 
 macro_rules! kernels {
-    ($float:ty, $integer:ty, depth $depth:literal, vectors $vectors:tt $(, $features:literal, $more:literal)?) => {{
+    ($float:ty, depth $depth:literal, vectors $vectors:tt $(, $features:literal)?) => {{
         const FLOAT: Table = kernels!(@ table Floats<$float>, $vectors $(, $features)?);
         const KERNELS: Kernels = Kernels {
             lanes: <$float>::LANES,
             width: <$float>::LANES * FLOAT.len(),
             depth: $depth,
             float: FLOAT,
-            integer: kernels!(@ table Shorts<$integer>, $vectors $(, $features, $more)?),
         };
         &KERNELS
     }};
@@ -88,20 +86,16 @@ impl Kernels {
         use simd::neon::Neon;
         use simd::portable::Portable;
         #[cfg(target_arch = "x86_64")]
-        use simd::x86::{Avx2, Avx512, Avx512Vnni};
+        use simd::x86::{Avx2, Avx512};
         match simd::isa() {
-            Isa::Portable => kernels!(Portable, Portable, depth 384, vectors [1, 2]),
+            Isa::Portable => kernels!(Portable, depth 384, vectors [1, 2]),
             #[cfg(target_arch = "aarch64")]
-            Isa::Neon => kernels!(Neon, Neon, depth 384, vectors [1, 2, 3, 4]),
+            Isa::Neon => kernels!(Neon, depth 384, vectors [1, 2, 3, 4]),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 => kernels!(Avx2, Avx2, depth 384, vectors [1, 2], "avx2,fma", "avx2"),
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx512 if is_x86_feature_detected!("avx512vnni") => {
-                kernels!(Avx512, Avx512Vnni, depth 384, vectors [1, 2, 3, 4], "avx512f,avx512dq,avx512vl", "avx512vnni")
-            }
+            Isa::Avx2 => kernels!(Avx2, depth 384, vectors [1, 2], "avx2,fma"),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512 => {
-                kernels!(Avx512, Avx512, depth 384, vectors [1, 2, 3, 4], "avx512f,avx512dq,avx512vl", "avx512bw")
+                kernels!(Avx512, depth 384, vectors [1, 2, 3, 4], "avx512f,avx512dq,avx512vl")
             }
         }
     }
@@ -122,7 +116,6 @@ impl Kernels {
         let (rows, width) = (a_rows.len(), self.padded(panel.columns));
         let table = match panel.words {
             Words::Floats => self.float,
-            Words::Shorts => self.integer,
             Words::Bfloats if simd::has_bfloat_dot() => BFLOAT,
             Words::Bfloats => unreachable!("only AVX-512 BF16 multiplies pairs of bfloat16"),
         };
@@ -207,7 +200,7 @@ unsafe fn tiles<P: Multiply, const M: usize, const N: usize>(
     unsafe {
         match (panel.a_step, panel.b_step == N * P::V::LANES) {
             (1, true) if M >= 4 => tiles_by::<P, M, N, 1>(panel, a_rows, c_rows, ahead),
-            (PACKED_STEP, true) if M == TILE_ROWS && !P::INTEGER => {
+            (PACKED_STEP, true) if M == TILE_ROWS => {
                 tiles_by::<P, M, N, PACKED_STEP>(panel, a_rows, c_rows, ahead)
             }
             _ => tiles_by::<P, M, N, 0>(panel, a_rows, c_rows, ahead),
@@ -293,21 +286,19 @@ unsafe fn store<P: Multiply, const M: usize, const N: usize>(
         if panel.accumulate {
             each!(|sum, row, column, count| {
                 let held = P::V::load_up_to(c.offset(row).add(column), count);
-                *sum = if P::INTEGER { sum.add_ints(held) } else { *sum + held };
+                *sum = *sum + held;
             });
         }
-        if !P::INTEGER && !bias.is_null() {
+        if !bias.is_null() {
             each!(
                 |sum, _row, column, count| *sum = *sum + P::V::load_up_to(bias.add(column), count)
             );
         }
-        if !P::INTEGER && !residual.is_null() {
+        if !residual.is_null() {
             each!(|sum, row, column, count| *sum =
                 *sum + P::V::load_up_to(residual.offset(row).add(column), count));
         }
-        if !P::INTEGER
-            && let Some((low, high)) = clamp
-        {
+        if let Some((low, high)) = clamp {
             each!(|sum, _row, _column, _count| *sum =
                 P::V::splat(high).min(P::V::splat(low).max(*sum)));
         }

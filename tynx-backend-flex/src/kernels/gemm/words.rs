@@ -5,16 +5,12 @@ use crate::simd::Simd;
 #[derive(Clone, Copy)]
 pub enum Words {
     Floats,
-    /// Pairs of `i16` along the depth. The result is `i32`.
-    Shorts,
     /// Pairs of bfloat16 along the depth. Only where [`crate::simd::has_bfloat_dot`].
     Bfloats,
 }
 
 pub trait Multiply {
     type V: Simd;
-    /// Whether the sums are `i32`.
-    const INTEGER: bool = false;
 
     fn add_product(sum: Self::V, a: Self::V, b: Self::V) -> Self::V;
 }
@@ -27,18 +23,6 @@ impl<V: Simd> Multiply for Floats<V> {
     #[inline(always)]
     fn add_product(sum: V, a: V, b: V) -> V {
         a.mul_add(b, sum)
-    }
-}
-
-pub struct Shorts<V>(V);
-
-impl<V: Simd> Multiply for Shorts<V> {
-    type V = V;
-    const INTEGER: bool = true;
-
-    #[inline(always)]
-    fn add_product(sum: V, a: V, b: V) -> V {
-        sum.add_pair_products(a, b)
     }
 }
 

@@ -1,4 +1,4 @@
-//! `conv_integer`, `conv_quantized` and `matmul_quantized`: operands laid out for the kernels.
+//! Convolutions and products of codes: their operands, laid out for the kernels.
 
 use tynx_burn::{Buffers, DType, Op, Result, Settings, Spec, Specs, Window, bail, ensure};
 
@@ -103,6 +103,12 @@ impl<const CONV: bool, const SCALED: bool> Primitive for Layer<CONV, SCALED> {
         }
         Ok(one(result))
     }
+}
+
+/// Its shape rule is that of a layer without a window or a scale.
+pub fn matmul_integer(inputs: Buffers<Tensor>, spec: &Spec) -> Result<Tensor> {
+    let layer = Layer::<false, false> { window: None, output: Output::SUMS, joining: None };
+    Ok(layer.run(inputs, std::slice::from_ref(spec))?.swap_remove(0))
 }
 
 /// Operands that [`Layer::infer`] has passed, and the sink of a new result of `spec`.
