@@ -7,6 +7,7 @@ import pytest
 from onnx import parser
 
 import tynx
+from support.small_models import assert_same, ort_run
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -115,3 +116,48 @@ def test_codes_halves_and_shapes_come_straight_from_the_graph():
         for got, want in zip(session.run(None, {"x": x}), wanted, strict=True):
             np.testing.assert_array_equal(got, want, strict=True)
     assert session._whole.on_arrays([X]) is not None
+
+
+def test_new_sizes_are_checked_against_each_other_and_the_trace():
+    graph = model("""g (float[n,3] x, float[n,3] y) => (float[m,3] z) {
+      sum = Add(x, y)
+      start = Constant<value = int64[1] {-4}>()
+      end = Constant<value = int64[1] {99}>()
+      z = Slice(sum, start, end)
+    }""")
+    session, rows = tynx.Session(graph), np.arange(60, dtype=np.float32).reshape(20, 3)
+    for first, second in ((6, 6), (7, 7), (9, 9), (2, 2), (8, 1), (0, 0), (11, 11), (3, 3), (1, 5)):
+        feed = {"x": rows[:first], "y": -2 * rows[:second]}
+        assert_same(session.run(None, feed), [(feed["x"] + feed["y"])[-4:]])
+    with pytest.raises(ValueError, match=r"Add.*12.*13"):
+        session.run(None, {"x": rows[:12], "y": rows[:13]})
+
+
+def test_sizes_that_are_fed_as_integers_are_read_anew():
+    graph = model("""g (float[n,3] x, int64[2] shape, int64 limit) => (float[a,b] y, int64[c] r) {
+      y = Reshape(x, shape)
+      one = Constant<value = int64 {1}>()
+      r = Range(one, limit, one)
+    }""")
+    session = tynx.Session(graph)
+    shapes = [(2, 3), (2, 3), (3, 2), (6, 1), (1, 6), (-1, 2), (0, 3), (3, 2), (3, 2), (2, -1)]
+    for shape, limit in zip(shapes * 2, [5, 6, 7, 8, 0, 9, -3, 4, 1, 70] * 2, strict=True):
+        feed = {"x": X, "shape": np.array(shape), "limit": np.array(limit)}
+        assert_same(session.run(None, feed), ort_run(graph, feed))
+    with pytest.raises(TypeError, match="expected dtype int64, got int32"):
+        session.run(None, feed | {"shape": np.int32([3, 2])})
+
+
+def test_what_follows_a_sequence_input_is_captured():
+    graph = model("""g (seq(float[]) items, int64 at) => (float[n,3] y, float[n,3] item) {
+      item = SequenceAt(items, at)
+      twice = Add(item, item)
+      y = Tanh(twice)
+    }""")
+    session, items = tynx.Session(graph), [X, X[:1] + 1, -X]
+    for at in (0, 1, -1, 1):
+        feed = {"items": items, "at": np.array(at)}
+        results = session.run(None, feed)
+        assert_same(results, ort_run(graph, feed))
+        assert not np.shares_memory(results[1], items[at])
+    assert "add+tanh" in str(tynx.profiler.profile(session.run, None, feed))

@@ -155,3 +155,24 @@ def test_a_phase_can_be_taken_of_any_frame_but_silence():
     np.testing.assert_allclose(y[..., 0] + 1j * y[..., 1], exact, atol=1e-6)
     assert np.isfinite(y[0, 0, :, 1] / y[0, 0, :, 0]).all() and y[0, 0, 0, 1] > 0
     assert not y[0, 1].any()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_ngrams_of_any_length_and_spacing(seed):
+    random = np.random.default_rng(seed)
+    sections = [np.unique(random.integers(4, size=(3 * n, n)), axis=0).ravel() for n in (1, 2, 3)]
+    count = sum(len(section) // n for n, section in enumerate(sections, 1))
+    shortest, longest = sorted(random.integers(1, 4, 2).tolist())
+    node = Node(
+        "TfIdfVectorizer",
+        9,
+        random.integers(5, size=(3, random.integers(1, 12))),
+        mode="TF",
+        min_gram_length=shortest,
+        max_gram_length=longest,
+        max_skip_count=int(random.integers(4)),
+        ngram_counts=[0, len(sections[0]), len(sections[0]) + len(sections[1])],
+        ngram_indexes=random.permutation(count).tolist(),
+        pool_int64s=np.concatenate(sections).tolist(),
+    )
+    node.assert_gives(run_in_onnx_runtime(*node.model()))

@@ -60,6 +60,9 @@ class Executables:
             self._resizable = [(lowered, executable), *self._resizable][:_MAX_LOWERINGS]
         return executable
 
+    def latest_resizable(self) -> tuple[Lowered, Any] | None:
+        return self._resizable[0] if self._resizable else None
+
 
 def _cut_at(program: Program, call: Op) -> tuple[Program, Program]:
     """The part that gives a call its operands, and the part that goes on from its results."""

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
-
 from tynx import _dim
 from tynx._capture import trees
+from tynx._capture.arrays import ArrayFunction, array_function
 from tynx._capture.capture import Capture, locate
 from tynx._capture.evaluation import evaluate
 from tynx._capture.executables import run
@@ -28,8 +27,6 @@ _stamps = itertools.count(1 << 32, 1 << 32)
 """Versions that no cell has had, or will reach by counting its writes."""
 
 _own_buffer = attrgetter("_cell.buffer")
-
-ArrayFunction = Callable[[Sequence[Any]], list[Any] | None]
 
 
 class Replay:
@@ -57,7 +54,7 @@ class Replay:
     def on_arrays(self, shapes: Sequence[Shape], dtypes: Sequence[Any]) -> ArrayFunction:
         """A frozen, plain plan as a function of C-ordered arrays, which gives None for others."""
         if self._on_arrays is None:
-            self._on_arrays = _array_function(self.plan, self._main, shapes, dtypes)
+            self._on_arrays = array_function(self.plan, self._main, shapes, dtypes)
         return self._on_arrays
 
     def __call__(self, arguments: Sequence[Tensor], first: bool = False) -> Any:
@@ -120,30 +117,6 @@ class Replay:
         with state_lock:
             # One call of C code, which Ctrl-C cannot cut short.
             any(map(setattr, owners, plan.attributes, values))
-
-
-def _array_function(
-    plan: Plan, executable: Any, shapes: Sequence[Shape], dtypes: Sequence[Any]
-) -> ArrayFunction:
-    backend, slots = plan.capture.device._backend, plan.snapshot(())
-    bound = executable.bind(slots) if hasattr(executable, "bind") else None
-    native: ArrayFunction | None = getattr(bound, "attempt", None)
-    if native is not None:
-        return native
-
-    def function(arrays: Sequence[Any]) -> list[Any] | None:
-        if len(arrays) != len(shapes):
-            return None
-        for x, shape, dtype in zip(arrays, shapes, dtypes, strict=True):
-            if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype:
-                return None
-        arrays = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in arrays]
-        if bound is not None:
-            return list(bound.run(arrays))
-        buffers = executable.run([*map(backend.from_numpy, arrays), *slots], ())
-        return [x if x.flags.writeable else x.copy() for x in map(backend.to_numpy, buffers)]
-
-    return function
 
 
 def _repeat_host_effects(capture: Capture) -> None:

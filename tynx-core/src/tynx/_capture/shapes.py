@@ -57,6 +57,11 @@ class ShapePattern:
         sizes = self.symbols(shapes)
         return sizes if evaluate(self._formula or "()", sizes) == shapes else None
 
+    def reading(self, expression: str) -> str:
+        """The source of a function from a list of arrays to an expression of their symbols."""
+        reads = (f"({name} := x[{i}].shape[{axis}])," for name, (i, axis) in self._origins.items())
+        return f"lambda x: ({''.join(reads)} {expression},)[-1]"
+
     def in_scope(self, scope: SizeScope, sizes: Mapping[str, int]) -> list[Shape]:
         """The shapes in new symbols of a trace, whose values there are `sizes`."""
         dims: dict[Any, Any] = {name: scope.symbol(hint(size)) for name, size in sizes.items()}

@@ -14,6 +14,7 @@ from typing import Any
 from numpy import ndarray
 
 from tynx._capture import trees
+from tynx._capture.arrays import ArrayFunction, resizer
 from tynx._capture.caches import ForkSafeLock, remember, with_room
 from tynx._capture.capture import Capture, trace_call
 from tynx._capture.plan import Plan
@@ -41,6 +42,7 @@ class _Case:
         self.is_frozen = False
         self.dtypes: list[Any] | None = None
         """NumPy's, if the function can go from arrays to arrays."""
+        self.resized: Callable[[Any], ArrayFunction | None] | None = None
         self._replays: dict[tuple[int, ...], Replay] = {}
         self._last: tuple[Any, Replay | None] = None, None
 
@@ -85,7 +87,7 @@ class Staged:
         self._lock = ForkSafeLock()
         self._cases: dict[Any, list[_Case]] = {}
         self._planned: list[_Case] = []
-        self._latest: Callable[[Sequence[Any]], list[Any] | None] = lambda arrays: None
+        self._latest: ArrayFunction = lambda arrays: None
         self.trace_count = 0
 
     def __call__(self, *tensors: Tensor) -> Any:
@@ -118,12 +120,20 @@ class Staged:
         if current.observer or current.trace or current.autocast:
             return None
         results = self._latest(arrays)
-        if results is not None or not {ndarray}.issuperset(map(type, arrays)):
+        if results is not None:
             return results
+        for case in self._planned:
+            latest = case.resized and case.resized(arrays)
+            if latest and (results := latest(arrays)) is not None:
+                self._latest = latest
+                return results
+        if not {ndarray}.issuperset(map(type, arrays)):
+            return None
         shapes, dtypes = tuple(map(_shape, arrays)), list(map(_dtype, arrays))
         for case in self._planned:
             if case.dtypes == dtypes and (replay := case.replay(shapes)) is not None:
                 self._latest = latest = replay.on_arrays(shapes, dtypes)
+                case.resized = case.resized or resizer(replay.plan, case.pattern)
                 return latest([x if x.flags.c_contiguous else x.copy() for x in arrays])
         return None
 

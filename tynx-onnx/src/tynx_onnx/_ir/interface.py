@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+import tynx
 from tynx import Tensor
 from tynx.extend import DTypeError, ShapeError, copy_of
 from tynx_onnx._ir import dtypes
@@ -37,6 +38,8 @@ class ValueInfo:
             self._item._has_shape = False
         tensor = kind.tensor_type
         self.dtype = dtypes.dtype_name(tensor.elem_type) if tensor.elem_type else None
+        is_plain = self.dtype in dtypes.TENSOR_DTYPES and self.dtype != "bfloat16"
+        self._plain_dtype = np.dtype(self.dtype) if is_plain else None
         self.shape: list[int | str | None] = [
             size.dim_value
             if size.HasField("dim_value") and size.dim_value >= 0
@@ -60,10 +63,12 @@ class ValueInfo:
             raise ShapeError(f"input {self.name!r}: {problem}{self._hint(list(shape))}")
 
     def _fits(self, shape: Sequence[int]) -> bool:
-        return len(shape) == len(self.shape) and all(
-            type(declared) is not int or declared == size
-            for declared, size in zip(self.shape, shape, strict=True)
-        )
+        if len(shape) != len(self.shape):
+            return False
+        for axis, declared in enumerate(self.shape):
+            if type(declared) is int and declared != shape[axis]:
+                return False
+        return True
 
     def _hint(self, shape: list[int]) -> str:
         if len(shape) == 4 and self._fits([shape[i] for i in (0, 3, 1, 2)]):
@@ -78,8 +83,18 @@ class ValueInfo:
             return '; the file fixes the batch at 1, which tynx.load(..., batch="dynamic") lifts'
         return ""
 
+    def _is_plain(self, given: Any) -> bool:
+        """Whether it is an array of the declared dtype, and tensors have that."""
+        return type(given) is np.ndarray and given.dtype is self._plain_dtype
+
+    def _accept_item(self, given: Any, device: str) -> Value:
+        """An item of a sequence goes to the backend only once something computes with it."""
+        return Known(given, self.dtype) if self._is_plain(given) else self._accept(given, device)
+
     def _accept(self, given: Any, device: str) -> Value:
         """Check what a caller passed, and bring it to the backend."""
+        if self._is_plain(given) and (not self._has_shape or self._fits(given.shape)):
+            return tynx.from_numpy(given, device=device)
         if given is None and self._optional:
             return None
         if self.type.startswith("map("):
@@ -89,7 +104,7 @@ class ValueInfo:
                 raise TypeError(
                     f"input {self.name!r}: expected a list of tensors, got {type(given).__name__}"
                 )
-            return [self._item._accept(item, device) for item in given]
+            return [self._item._accept_item(item, device) for item in given]
         if isinstance(given, Tensor):
             if given.device != device:
                 raise RuntimeError(
@@ -129,9 +144,12 @@ class ValueInfo:
         return Known(np.array(given, np.dtype(object, metadata={"values": declared})), "map")
 
     def _strings(self, array: NDArray[Any]) -> Known:
-        texts = [
-            item.decode() if isinstance(item, bytes) else item for item in array.ravel().tolist()
-        ]
+        if array.dtype.kind == "U":
+            return Known(array.astype(object), "string")
+        items = array.ravel().tolist()
+        if array.dtype == object and set(map(type, items)) == {str}:
+            return Known(array, "string")
+        texts = [item.decode() if isinstance(item, bytes) else item for item in items]
         for item in texts:
             if not isinstance(item, str):
                 raise DTypeError(

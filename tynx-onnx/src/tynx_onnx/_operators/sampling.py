@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import tynx
 from tynx import Tensor
-from tynx.extend.arrays import keep_where, transposed, zeros_as
+from tynx.extend.arrays import keep_where, zeros_as
 from tynx.extend.primitives import add, floor, maximum, round_, take, where
 from tynx.extend.sizes import size_max
 from tynx_onnx._operators import reductions
@@ -143,11 +143,16 @@ def affine_grid(theta: Tensor, size: list[int], *, align_corners: int = 0) -> Te
     for axis, extent in enumerate(extents):
         at = counting(extent, theta, axis, rank + 1).to(wide.dtype) * 2
         unit = at / size_max(extent - 1, 1) if align_corners else (at + 1) / extent
-        units.append(expanded(unit - 1, *extents, 1))
-    points = tynx.cat([*units[::-1], tynx.ones_like(units[0])], rank)
-    matrices = reshaped(wide, size[0] * rank, rank + 1)
-    grid = matrices @ transposed(reshaped(points, math.prod(extents), rank + 1))
-    return moved(reshaped(grid, size[0], rank, *extents), 1, rank + 1).to(theta.dtype)
+        units.append(unit - 1)
+    # A line along the last axis is one long row of a product, where a point would be a short one.
+    batch, lead, width = size[0], extents[:-1], extents[-1]
+    columns = [reshaped(wide[:, :, axis], batch, 1, 1, rank) for axis in range(rank + 1)]
+    first_line = columns[0] * reshaped(units[-1], width, 1) + columns[rank]
+    steps = [expanded(column, batch, 1, width, rank) for column in columns[1:rank]]
+    lines = reshaped(tynx.cat([first_line, *steps], 1), batch, rank, width * rank)
+    factors = [expanded(unit, *lead, 1, 1) for unit in (operand(1, wide), *units[-2::-1])]
+    grid = reshaped(tynx.cat(factors, rank), math.prod(lead), rank) @ lines
+    return reshaped(grid, batch, *extents, rank).to(theta.dtype)
 
 
 @lowers("DeformConv", since=19)
@@ -223,7 +228,12 @@ def _pooled_regions(
     return reductions.greatest(tynx.stack(list(corners)), (0, 4, 5), False)
 
 
-@lowers("RoiAlign", since=16, eager=True)
+def _goes_in_steps(attributes: Mapping[str, Any]) -> bool:
+    """Few samples to a bin, and as many for every region, are taken all at once."""
+    return attributes.get("sampling_ratio") not in (1, 2)
+
+
+@lowers("RoiAlign", since=16, eager=_goes_in_steps)
 def roi_align(
     x: Tensor,
     rois: Tensor,
@@ -248,12 +258,23 @@ def roi_align(
     boxes = (as_float(rois) * spatial_scale - (0.5 if centred else 0.0)).flip(1)
     starts, extents = boxes[:, 2:], boxes[:, :2] - boxes[:, 2:]
     extents = extents if centred else maximum(extents, operand(1, extents))
+    pixels, size = _pixels(as_float(x)), x.shape[2:]
+
+    def pooled(chosen: Tensor | slice, grid: Sequence[int]) -> Tensor:
+        taps = [
+            _region_taps(starts[chosen, a], extents[chosen, a], bins[a], grid[a], length)
+            for a, length in enumerate(size)
+        ]
+        return _pooled_regions(pixels, size, batch_indices[chosen], taps, mode)
+
+    if not _goes_in_steps({"sampling_ratio": sampling_ratio}):
+        return permuted(pooled(slice(None), [sampling_ratio] * 2), 0, 3, 1, 2).to(x.dtype)
     grids: NDArray[Any] = np.full(extents.shape, sampling_ratio)
     if sampling_ratio <= 0:
         grids = np.ceil(np.nan_to_num(extents.detach().numpy()) / np.array(bins, np.float32))
 
     # Regions with the same number of samples in a bin are computed together.
-    pixels, parts, order = _pixels(as_float(x)), [], []
+    parts, order = [], []
     kinds, kind_of = np.unique(grids.clip(0).astype(np.int64), axis=0, return_inverse=True)
     for kind, grid in enumerate(kinds.tolist()):
         members = np.flatnonzero(kind_of.reshape(-1) == kind)
@@ -263,17 +284,12 @@ def roi_align(
             continue
         step = max(_ELEMENTS_AT_ONCE // max(math.prod((*grid, *bins, x.shape[1])), 1), 1)
         for first in range(0, len(members), step):
-            chosen = constant(members[first : first + step], x, "int64")
-            taps = [
-                _region_taps(starts[chosen, a], extents[chosen, a], bins[a], grid[a], length)
-                for a, length in enumerate(x.shape[2:])
-            ]
-            parts.append(_pooled_regions(pixels, x.shape[2:], batch_indices[chosen], taps, mode))
+            parts.append(pooled(constant(members[first : first + step], x, "int64"), grid))
     restored = constant(np.argsort(np.concatenate(order)), x, "int64")
     return permuted(take(tynx.cat(parts), restored, axis=0), 0, 3, 1, 2).to(x.dtype)
 
 
-@lowers("RoiAlign", since=10, until=16, eager=True)
+@lowers("RoiAlign", since=10, until=16, eager=_goes_in_steps)
 def roi_align_from_corner(
     x: Tensor,
     rois: Tensor,

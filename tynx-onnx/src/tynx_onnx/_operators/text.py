@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, repeat
 from typing import Any, Literal
 
 import numpy as np
@@ -22,13 +23,12 @@ _IMAGE_FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
 
 
 def _strings(texts: Iterable[str], shape: tuple[int, ...]) -> NDArray[Any]:
-    return np.array(list(texts), object).reshape(shape)
+    return np.fromiter(texts, object).reshape(shape)
 
 
 @lowers("StringConcat", since=20)
 def string_concat(x: NDArray[Any], y: NDArray[Any]) -> NDArray[Any]:
-    pairs = np.broadcast(x, y)
-    return _strings((first + second for first, second in pairs), pairs.shape)
+    return np.asarray(np.add(x, y), object)
 
 
 def compiled_pattern(pattern: str) -> re.Pattern[str]:
@@ -45,20 +45,20 @@ def compiled_pattern(pattern: str) -> re.Pattern[str]:
 
 
 @lowers("RegexFullMatch", since=20)
-def regex_full_match(x: NDArray[Any], *, pattern: str = "") -> NDArray[Any]:
-    compiled = compiled_pattern(pattern)
-    return np.array([bool(compiled.fullmatch(text)) for text in x.flat], bool).reshape(x.shape)
+def regex_full_match(ctx: Context, x: NDArray[Any], *, pattern: str = "") -> NDArray[Any]:
+    matches = map(ctx.remembered(lambda: compiled_pattern(pattern)).fullmatch, x.ravel().tolist())
+    return np.fromiter(map(bool, matches), bool, x.size).reshape(x.shape)
 
 
 @lowers("StringSplit", since=20)
 def string_split(
     x: NDArray[Any], *, delimiter: str = "", maxsplit: int = -1
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    rows = [text.split(delimiter or None, maxsplit) for text in x.flat]
-    width = max(map(len, rows), default=0)
-    parts = (part for row in rows for part in row + [""] * (width - len(row)))
-    counts = np.array([len(row) for row in rows], np.int64).reshape(x.shape)
-    return _strings(parts, (*x.shape, width)), counts
+    rows = [text.split(delimiter or None, maxsplit) for text in x.ravel().tolist()]
+    counts = np.fromiter(map(len, rows), np.int64, x.size).reshape(x.shape)
+    parts = np.full((*x.shape, counts.max(initial=0)), "", object)
+    parts[np.arange(parts.shape[-1]) < counts[..., None]] = np.fromiter(chain(*rows), object)
+    return parts, counts
 
 
 @lowers("StringNormalizer", since=10, eager=True, ignores=("locale",))
@@ -74,13 +74,54 @@ def string_normalizer(
     key = str if is_case_sensitive else str.lower
     change = _CASE_CHANGES[case_change_action]
     dropped = {key(word) for word in stopwords or ()}
-    kept = [change(text) for text in x.flat if key(text) not in dropped] or [""]
+    texts = x.ravel().tolist()
+    texts = [text for text in texts if key(text) not in dropped] if dropped else texts
+    kept = list(map(change, texts)) or [""]
     return _strings(kept, (*x.shape[:-1], len(kept)))
 
 
-def _ngrams(tokens: list[Any], length: int, max_skip: int) -> Iterator[tuple[Any, ...]]:
-    for step in range(1, min(max_skip, len(tokens)) + 2 if length > 1 else 2):
-        yield from zip(*(tokens[part * step :] for part in range(length)), strict=False)
+class _Grams:
+    """The n-grams of a pool, as a tree of their beginnings that whole arrays of tokens descend.
+
+    Tokens and the tree's nodes are numbered from 1, and 0 stands for any that the pool lacks.
+    """
+
+    def __init__(self, pool: list[Any], starts: list[int], columns: list[int]) -> None:
+        self.tokens = {token: number for number, token in enumerate(dict.fromkeys(pool), 1)}
+        sections = zip(starts, [*starts[1:], len(pool)], strict=True)
+        grams = [
+            pool[at : at + length]
+            for length, (start, stop) in enumerate(sections, 1)
+            for at in range(start, stop, length)
+        ]
+        # A token is the node of the n-grams that begin with it.
+        self._base, children, ends = len(self.tokens) + 1, dict[int, int](), {}
+        for gram, column in zip(grams, columns, strict=True):
+            node = self.tokens[gram[0]]
+            for token in gram[1:]:
+                edge = node * self._base + self.tokens[token]
+                node = children.setdefault(edge, self._base + len(children))
+            ends[node] = column
+        self._edges, self._children = np.array([(0, 0), *sorted(children.items())]).T.copy()
+        self.columns = np.full(self._base + len(children), -1)
+        self.columns[list(ends)] = list(ends.values())
+        self.width = max(columns) + 1
+
+    def below(self, nodes: NDArray[Any], tokens: NDArray[Any]) -> NDArray[Any]:
+        edges = nodes * self._base + tokens
+        places = np.searchsorted(self._edges, edges, "right") - 1
+        return np.where(self._edges[places] == edges, self._children[places], 0)
+
+    def found(self, tokens: NDArray[Any], lengths: range, skip: int) -> Iterator[NDArray[Any]]:
+        """The nodes of each row's n-grams, for one length and one spacing after another."""
+        if 1 in lengths:
+            yield tokens
+        for step in range(1, min(skip + 2, tokens.shape[1])):
+            nodes = tokens
+            for length in range(2, min(lengths.stop, (tokens.shape[1] - 1) // step + 2)):
+                nodes = self.below(nodes[:, :-step], tokens[:, (length - 1) * step :])
+                if length in lengths:
+                    yield nodes
 
 
 @lowers("TfIdfVectorizer", since=9, eager=True)
@@ -101,24 +142,18 @@ def tf_idf(
     if x.ndim > 2:
         raise ValueError(f"expected tokens of shape [n] or [batch, n], got {list(x.shape)}")
 
-    def build() -> tuple[dict[tuple[Any, ...], int], int, NDArray[Any]]:
-        pool: list[Any] = pool_strings or pool_int64s or []
-        sections = zip(ngram_counts, [*ngram_counts[1:], len(pool)], strict=True)
-        grams = [
-            tuple(pool[at : at + length])
-            for length, (start, stop) in enumerate(sections, 1)
-            for at in range(start, stop, length)
-        ]
-        columns = dict(zip(grams, ngram_indexes, strict=True))
-        return columns, max(ngram_indexes) + 1, np.array(weights or [], np.float32)
+    def build() -> tuple[_Grams, NDArray[Any]]:
+        grams = _Grams(pool_strings or pool_int64s or [], ngram_counts, ngram_indexes)
+        return grams, np.array(weights or [], np.float32)
 
-    columns, width, scales = ctx.remembered(build)
-    rows = np.atleast_2d(x).tolist()
-    counts = np.zeros((len(rows), width), np.float32)
-    for row, tokens in zip(counts, rows, strict=True):
-        for length in range(min_gram_length, min(max_gram_length, len(tokens)) + 1):
-            found = map(columns.get, _ngrams(tokens, length, max_skip_count))
-            np.add.at(row, [column for column in found if column is not None], np.float32(1))
+    (grams, scales), rows = ctx.remembered(build), np.atleast_2d(x)
+    numbers = map(grams.tokens.get, rows.ravel().tolist(), repeat(0))
+    tokens = np.fromiter(numbers, np.int64, rows.size).reshape(rows.shape)
+    counts = np.zeros((len(rows), grams.width), np.float32)
+    starts = np.arange(len(rows))[:, None] * grams.width
+    for nodes in grams.found(tokens, range(min_gram_length, max_gram_length + 1), max_skip_count):
+        columns = grams.columns[nodes]
+        np.add.at(counts.reshape(-1), (starts + columns)[columns >= 0], np.float32(1))
     if mode == "IDF":
         counts = counts.clip(max=1)
     if mode != "TF" and weights:

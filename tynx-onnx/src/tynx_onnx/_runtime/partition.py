@@ -2,7 +2,8 @@
 
 A cut falls around an instruction that must run eagerly, and before one that needs on the host a
 value that the same stretch computes from data. Reading a stretch's own inputs needs no cut: they
-are read before it starts, and the capture is specialised to them.
+are read before it starts, and the capture is specialised to them. A capture takes no sequence, so
+what reads one that the stretch doesn't make runs on its own, before the stretch if it can.
 """
 
 from __future__ import annotations
@@ -14,6 +15,9 @@ from tynx_onnx._ir.graph import OnnxGraph, OnnxNode
 from tynx_onnx._runtime.interpreter import Instruction, Weights
 
 _SHAPE_ONLY = ("Shape", "Size")
+_OF_A_SEQUENCE = frozenset(
+    {"ConcatFromSequence", "SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength"}
+)
 _RANDOM = frozenset(
     {"Bernoulli", "Dropout", "Multinomial"}
     | {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
@@ -81,6 +85,11 @@ class _Cutter:
             self.pull(instruction.needs)
             self.cut()
             self.stages.append(instruction)
+        elif self._reads_outer_sequence(instruction.node):
+            self.pull(instruction.needs)
+            if not self._producers.keys().isdisjoint(instruction.needs):
+                self.cut()
+            self.stages.append(instruction)
         elif (
             is_pure(instruction.node)
             and all(name in self._weights or name in self._floating for name in instruction.needs)
@@ -95,6 +104,11 @@ class _Cutter:
                 self._arrange_reads(instruction.reads)
             self.pull(name for name in instruction.needs if name not in self._stretch.reads)
             self._append(instruction)
+
+    def _reads_outer_sequence(self, node: OnnxNode) -> bool:
+        if node.domain or node.op_type not in _OF_A_SEQUENCE:
+            return False
+        return node.inputs[0] not in self._producers and node.inputs[0] not in self._floating
 
     def cut(self) -> None:
         if self._stretch.instructions:

@@ -14,7 +14,7 @@ from tynx import CaptureError, Tensor
 from tynx.extend import copy_of
 from tynx.extend.graph import Staged, is_recording_calls, is_tracing, labelled
 from tynx.extend.sizes import Dim, hint, is_dynamic, source
-from tynx_onnx._ir.dtypes import TENSOR_DTYPES
+from tynx_onnx._ir.dtypes import TENSOR_DTYPES, array_dtype_name
 from tynx_onnx._ir.graph import OnnxGraph
 from tynx_onnx._ir.limits import MAX_SHAPE_ELEMENTS
 from tynx_onnx._ir.values import Known, Narrow, Value, as_array, as_known, as_tensor, known_sizes
@@ -155,6 +155,8 @@ class Segment:
         self._tensor_positions = [i for i, name in enumerate(self.needs) if name not in self.reads]
         self._direct: dict[Hashable, Staged] = {}
         """The functions that take `needs` as they come, by the elements of those in `reads`."""
+        self._sized: tuple[_Layout, Staged] | None = None
+        """The latest function that takes `needs` as they come, but for integers that vary."""
         self.block = Block(stretch.instructions, self.outputs)
         self.has_run_eagerly = False
         self.tracing = tracing
@@ -212,8 +214,13 @@ class Segment:
         read = [arrays[position] for position in self._read_positions]
         if not all(isinstance(array, np.ndarray | np.generic) for array in read):
             return None
-        staged = self._direct.get(_elements(read))
-        return staged.replay_arrays([arrays[i] for i in self._tensor_positions]) if staged else None
+        if staged := self._direct.get(_elements(read)):
+            return staged.replay_arrays([arrays[i] for i in self._tensor_positions])
+        if self._sized is None:
+            return None
+        layout, staged = self._sized
+        arguments = _arguments(layout, arrays)
+        return None if arguments is None else staged.replay_arrays(arguments)
 
     def _prepare(self, environment: Environment) -> tuple[Staged, list[Tensor]] | None:
         """The captured function for these inputs and its arguments, unless they can't be passed."""
@@ -245,13 +252,16 @@ class Segment:
         key = tuple(layout)
         staged = self._cases.get(key) or self._add_case(key)
         if not is_tracing() and all(map(self._is_as_it_came, self.needs, layout)):
-            direct = self._direct if len(self._direct) < _MAX_CASES else {}
-            self._direct = direct | {_elements(map(as_array, read.values())): staged}
+            if any(type(entry) is _OnHost and entry.varying for entry in layout):
+                self._sized = key, staged
+            else:
+                direct = self._direct if len(self._direct) < _MAX_CASES else {}
+                self._direct = direct | {_elements(map(as_array, read.values())): staged}
         return staged, tensors
 
     def _is_as_it_came(self, name: str, entry: _OnDevice | _OnHost | None) -> bool:
         if name in self.reads:
-            return isinstance(entry, _OnHost) and not entry.varying
+            return isinstance(entry, _OnHost)
         return isinstance(entry, _OnDevice) and entry.narrow_dtype is None
 
     def _stays_on_host(self, name: str, value: Known) -> bool:
@@ -352,6 +362,30 @@ class Segment:
                 if type(size) is Dim
             }
             self.tracing.expect(name, isinstance(value, Known), varying)
+
+
+def _arguments(layout: _Layout, arrays: list[Any]) -> list[Any] | None:
+    """What the function of a layout takes for these arrays, if those on the host fit it."""
+    arguments = []
+    for entry, array in zip(layout, arrays, strict=True):
+        if not isinstance(entry, _OnHost):
+            arguments.append(array)
+            continue
+        if array_dtype_name(array.dtype) != entry.dtype or array.shape != entry.shape:
+            return None
+        if isinstance(entry.elements, bytes):
+            if not array.dtype.isnative or array.tobytes() != entry.elements:
+                return None
+            continue
+        elements = array.reshape(-1).tolist()
+        for index, _ in entry.varying:
+            if not 0 <= elements[index] < _MAX_SIZE:
+                return None
+            arguments.append(np.empty((0, elements[index]), np.float32))
+            elements[index] = 0
+        if tuple(elements) != entry.elements:
+            return None
+    return arguments
 
 
 def _is_readable(value: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -22,7 +22,7 @@ class Lowering:
     since: int = 1
     until: int | None = None
     gradient: bool | tuple[int, ...] = True
-    eager: bool = False
+    eager: bool | Callable[[Mapping[str, Any]], bool] = False
     moves: bool = False
     ignores: Collection[str] = ()
     by_user: bool = False
@@ -58,7 +58,7 @@ def lowers(
     since: int = 1,
     until: int | None = None,
     gradient: bool | tuple[int, ...] = True,
-    eager: bool = False,
+    eager: bool | Callable[[Mapping[str, Any]], bool] = False,
     moves: bool = False,
     ignores: Collection[str] = (),
 ) -> Callable[[_Function], _Function]:
@@ -66,6 +66,7 @@ def lowers(
 
     - `gradient`: False if none passes through it, or the positions of the inputs that get one.
     - `eager`: its results' shapes depend on its inputs' values, so it runs outside any capture.
+      A function of the attributes says for which nodes that holds.
     - `moves`: it only rearranges or compares elements, so it also serves strings and narrow types.
     - `ignores`: attributes that cannot change its result.
     """
