@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from benchmarks import models
-from benchmarks.measure import MismatchError, Row, measure
+from benchmarks.measure import MismatchError, Row, compile_packages, measure
 from benchmarks.rows import ROWS
 
 _LAYOUT = "{:<26}{:>10}{:>7}  {}"
@@ -48,6 +48,7 @@ def main() -> int:
 
     for name in {name for row in rows for name in row.models}:
         models.path(name)
+    compile_packages()
     print(_LAYOUT.format("row", "tynx", "ratio", "peers"))
     measured = {}
     for row in rows:

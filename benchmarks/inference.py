@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
-import subprocess
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -123,10 +120,6 @@ def eager_chain(runtime: str) -> Callable[[], Any]:
 
 def import_tynx() -> Callable[[], Any]:
     """NumPy is already imported, so this times only what tynx adds."""
-    # Installing compiles a package to bytecode, but an editable install may have none.
-    spec = importlib.util.find_spec("tynx")
-    for folder in (spec.submodule_search_locations if spec else None) or ():
-        subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
 
     def import_it() -> list[Any]:
         importlib.import_module("tynx")

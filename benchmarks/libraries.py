@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.library_programs import PROGRAMS
-from benchmarks.measure import peak_memory, relative_error
+from benchmarks.measure import compile_packages, peak_memory, relative_error
 
 _LAYOUT = "{:<23}{:>9}{:>9}{:>7}{:>11}{:>9}{:>7}{:>9}"
 
@@ -89,6 +89,7 @@ def main() -> int:
     names = [n for n in PROGRAMS if any(fnmatchcase(n, p) for p in options.programs or ["*"])]
     if not names:
         parser.error(f"no program matches {options.programs}")
+    compile_packages()
     print(_LAYOUT.format("ms", "first", "peer", "ratio", "each later", "peer", "ratio", "memory"))
     failures = 0
     for name in names:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import compileall
+import importlib.util
 import multiprocessing
 import statistics
 import sys
@@ -157,6 +159,13 @@ def _added_memory(call: Callable[[], Any]) -> tuple[float, list[Any]]:
 def _status_bytes(field: str) -> int:
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith(field)) * 1024
+
+
+def compile_packages() -> None:
+    """Installing compiles a package to bytecode, but an editable install may have none."""
+    for spec in filter(None, map(importlib.util.find_spec, ("tynx", "tynx_onnx", "tynx_rl"))):
+        for folder in spec.submodule_search_locations or ():
+            compileall.compile_dir(folder, quiet=1)
 
 
 def peak_memory() -> int:
