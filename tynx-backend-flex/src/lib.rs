@@ -26,6 +26,11 @@ tynx_burn::python_classes!("tynx_backend_flex._native", engine::Cpu, {
         simd::has_bfloat_dot().then(|| ("bfloat16", vec!["matmul"])).into_iter().collect()
     }
 
+    #[getter]
+    fn takes_unaligned(&self) -> bool {
+        true
+    }
+
     fn get_num_threads(&self) -> usize {
         threads::requested()
     }

@@ -23,9 +23,12 @@ def upload(array: NDArray[Any], device: Device) -> Tensor:
     require_dtype(device, dtype)
     if array.ndim > MAX_RANK:
         raise ShapeError(f"expected a rank of at most {MAX_RANK}, got {array.ndim}")
-    if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
+    flags, trace = array.flags, current.trace
+    is_placed = flags.aligned or (
+        trace is None and getattr(device._backend, "takes_unaligned", False)
+    )
+    if not (flags.c_contiguous and is_placed and array.dtype.isnative):
         array = np.array(array, dtype=str(dtype), order="C")
-    trace = current.trace
     buffer = device._backend.from_numpy(array) if trace is None else trace.constant(array)
     return wrap(buffer, array.shape, dtype, device)
 

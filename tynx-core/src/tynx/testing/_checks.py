@@ -134,8 +134,16 @@ def _transfer_checks(backend: Backend) -> Iterator[Check]:
             read[1] = -1
         compare_all(backend, "copy", [buffer], [value(range(6), "float32")])
 
+    def unaligned() -> None:
+        for dtype in ("float32", "int64", "uint32"):
+            wanted = value(range(333), dtype)
+            array = np.frombuffer(b"." + wanted.array.tobytes(), dtype, offset=1)
+            compare_all(backend, "copy", [backend.from_numpy(array)], [wanted])
+
     yield "the members of the contract", contract
     yield "a buffer shares no writable memory", isolation
+    if getattr(backend, "takes_unaligned", False):
+        yield "an unaligned array is copied in", unaligned
     draw = Source("transfer")
     for dtype in (dtype for dtype in ALL if dtype in backend.dtypes):
         for x in (extremes(dtype), *(draw(shape, dtype) for shape in ((), (2, 0), (3, 333)))):

@@ -7,6 +7,7 @@ import math
 import mmap
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -23,6 +24,9 @@ from tynx_onnx._ir.protos import is_detached, set_payload
 from tynx_onnx._reading import external, wire
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
+
+_MAPPED_BYTES = 1 << 20
+"""Mapping this much is quicker than reading it into memory that has never been touched."""
 
 
 class ModelFile:
@@ -113,12 +117,17 @@ class ModelFile:
             problem = f"looks like {kind}"
         raise InvalidModelError(f"expected an ONNX model, but {self.label} {problem}")
 
-    def read(self, tensor: TensorProto | SparseTensorProto, name: str) -> NDArray[Any]:
-        """Decode a tensor of `proto`, wherever its payload is."""
+    def read(
+        self, tensor: TensorProto | SparseTensorProto, name: str, briefly: bool = False
+    ) -> NDArray[Any]:
+        """Decode a tensor of `proto`, wherever its payload is.
+
+        An array that is wanted `briefly`, to be copied, may be an unaligned view of the file.
+        """
         try:
             if isinstance(tensor, SparseTensorProto):
                 return self._read_sparse(tensor)
-            return self._read_dense(tensor)
+            return self._read_dense(tensor, briefly)
         except (OSError, MemoryError) as error:
             raise located(error, f"tensor {name!r} of {self.label}") from error
         except (ValueError, TypeError, IndexError, OverflowError) as error:
@@ -129,7 +138,7 @@ class ModelFile:
         if is_detached(tensor):
             set_payload(tensor, self.read(tensor, tensor.name))
 
-    def _read_dense(self, tensor: TensorProto) -> NDArray[Any]:
+    def _read_dense(self, tensor: TensorProto, briefly: bool = False) -> NDArray[Any]:
         shape, dtype = checked_shape(tensor.dims), dtypes.dtype_name(tensor.data_type)
         size = -(-math.prod(shape) * dtypes.bits(dtype) // 8)
         if tensor.HasField("segment"):
@@ -148,11 +157,11 @@ class ModelFile:
             check_length(int(entries.get("length", 0)) or size)
             with path.open("rb") as stream:
                 where = f"its external data file {str(path)!r}"
-                payload = _read_span(stream, int(entries.get("offset", 0)), size, where)
+                payload = _read_span(stream, int(entries.get("offset", 0)), size, where, briefly)
         elif wire.SPAN_KEY in entries:
             offset, length = map(int, entries[wire.SPAN_KEY].split())
             check_length(length)
-            payload = _read_span(self._stream, offset, size, "the file")
+            payload = _read_span(self._stream, offset, size, "the file", briefly)
         elif tensor.HasField("raw_data"):
             payload = np.frombuffer(tensor.raw_data, np.uint8)
             check_length(payload.size)
@@ -197,9 +206,21 @@ def checked_shape(dims: Iterable[int]) -> tuple[int, ...]:
     return shape
 
 
-def _read_span(stream: io.BufferedIOBase, offset: int, size: int, where: str) -> NDArray[np.uint8]:
+def _read_span(
+    stream: io.BufferedIOBase, offset: int, size: int, where: str, briefly: bool
+) -> NDArray[np.uint8]:
     available = stream.seek(0, os.SEEK_END)
     if offset >= 0 and offset + size <= available:
+        if briefly and size >= _MAPPED_BYTES:
+            skipped = offset % mmap.ALLOCATIONGRANULARITY
+            with suppress(OSError):  # Bytes in memory, or a file system that cannot map.
+                span = mmap.mmap(
+                    stream.fileno(),
+                    skipped + size,
+                    access=mmap.ACCESS_READ,
+                    offset=offset - skipped,
+                )
+                return np.frombuffer(span, np.uint8, offset=skipped)
         payload = np.empty(size, np.uint8)
         stream.seek(offset)
         if stream.readinto(payload.data) == size:

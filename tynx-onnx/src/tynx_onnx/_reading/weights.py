@@ -24,7 +24,7 @@ def read_weights(file: ModelFile, stored: Iterable[Stored], device: str) -> dict
     values: dict[str, Value] = {}
     # Largest first: each exists twice for a moment, and so does while little else is loaded.
     for entry in sorted(stored, key=lambda entry: -math.prod(entry.shape)):
-        array = file.read(entry.tensor, entry.name)
+        array = file.read(entry.tensor, entry.name, briefly=True)
         try:
             values[entry.name] = _placed(entry, array, device)
         except (TypeError, MemoryError) as error:
