@@ -24,7 +24,9 @@ pip install --quiet --target "$root/site" --only-binary :all: --python-version 3
     --platform win_amd64 "$root"/wheels/*.whl
 
 export PYTHONPATH="Z:$root/site;tests" TYNX_NUM_THREADS=3
-wine "$root/python/python.exe" -m support.flex_cases
+# Under Wine, Python cannot start with a file for a standard stream.
+windows_python() { true | wine "$root/python/python.exe" "$@" 2>&1 | cat; }
+windows_python -m support.flex_cases
 for job in kit_job wheel_job; do
-    wine "$root/python/python.exe" "tests/install/$job.py" flex
+    windows_python "tests/install/$job.py" flex
 done
