@@ -182,7 +182,8 @@ class ScanInstruction(_BodyInstruction):
             directions or [0] * count,
             strict=True,
         ):
-            source = as_tensor(value, device).movedim(axis, 0)
+            source = as_tensor(value, device)
+            source = source.movedim(axis, 0) if axis else source
             sources.append(source.flip(0) if backward else source)
         if len({len(source) for source in sources}) > 1:
             raise ValueError(f"expected scan inputs of one length, got {list(map(len, sources))}")
@@ -207,7 +208,8 @@ class ScanInstruction(_BodyInstruction):
         for place, (axis, is_reversed) in enumerate(zip(axes, backward, strict=True)):
             if runs[place]:
                 whole = as_tensor(self.joined(runs[place], items[place], 0, device), device)
-                states.append((whole.flip(0) if is_reversed else whole).movedim(0, axis))
+                whole = whole.flip(0) if is_reversed else whole
+                states.append(whole.movedim(0, axis) if axis else whole)
             else:
                 ordered = items[place][:: -1 if is_reversed else 1]
                 states.append(self.stack(ordered, kept + place, axis, device))
