@@ -150,9 +150,8 @@ fn scattered_runs() {
         let own: Dims = shape.iter().map(|&size| if random.flag() { size } else { 1 }).collect();
         let (places, updates) =
             (random.indices(&own, x.shape()[axis]).expand(&shape), random.tensor(&shape));
-        let ways: [(Combine, fn(f64, f64) -> f64); 2] =
-            [(Combine::Set, |_, update| update), (Combine::Max, f64::max)];
-        for (combine, naive) in ways {
+        for combine in [Combine::Set, Combine::Max] {
+            let naive = |held: f64, new| if combine == Combine::Set { new } else { held.max(new) };
             expect(&one(Op::Scatter { axis, combine }, &[&x, &places, &updates]), |i| {
                 let pairs = line(&places, i, axis).into_iter().zip(line(&updates, i, axis));
                 let own = pairs.filter(|pair| pair.0 as usize == i[axis]).map(|pair| pair.1);
