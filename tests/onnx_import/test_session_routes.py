@@ -42,6 +42,7 @@ def test_a_warm_session_refuses_what_a_new_one_does():
     text = "g (float[n,3] x, int64[2] unused) => (float[n,3] y) { y = Neg(x) }"
     session, feed = tynx.Session(model(text)), {"x": X, "unused": np.zeros(2, np.int64)}
     wrong = [{"x": X.T}, {"x": X[0]}, {"x": X.astype("f8")}, {"x": X.view("i4")}, {"x": None}]
+    wrong += [{"x": SimpleNamespace(shape=None)}]
     wrong += [{"unused": np.zeros(3, np.int64)}, {"x": np.zeros((2, 3), "M8[s]")}, {"z": X}]
     for change in wrong:
         for x in (X, X[::-1], X.astype(">f4"), np.asfortranarray(X), X.tolist(), X[:1], X):

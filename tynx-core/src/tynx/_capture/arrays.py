@@ -57,7 +57,7 @@ def resizer(plan: Plan, pattern: ShapePattern) -> Callable[[Any], ArrayFunction 
     def resized(arrays: Any) -> ArrayFunction | None:
         try:
             sizes = sizes_for(arrays)
-        except (AttributeError, IndexError):
+        except (AttributeError, IndexError, TypeError):  # Not arrays, or of another rank.
             return None
         other = None if sizes is None else executable.resized(sizes)
         return None if other is None else other.bind(slots).attempt
