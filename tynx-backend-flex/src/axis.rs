@@ -119,10 +119,13 @@ impl Axis {
     }
 }
 
+/// The most offsets that [`Tiles`] lists.
+const TABLE: usize = 256;
+
 /// An axis whose runs are too short to be worth a loop each, as a table of offsets that repeats.
 pub struct Tiles {
     /// Those of some tiles in a row. A tile is the innermost few axes.
-    offsets: Vec<isize>,
+    offsets: SmallVec<[isize; TABLE]>,
     size: usize,
     outer: Axis,
 }
@@ -130,22 +133,20 @@ pub struct Tiles {
 impl Tiles {
     /// `None` unless the axis has many short runs.
     #[inline]
-    pub fn of(axis: &Axis) -> Option<Self> {
-        (!axis.is_simple() && axis.run < 16 && axis.len() >= 1024).then(|| Self::new(axis))
+    pub fn of(axis: &Axis) -> Option<Box<Self>> {
+        (!axis.is_simple() && axis.run < 16 && axis.len() >= 1024)
+            .then(|| Box::new(Self::new(axis)))
     }
 
     fn new(axis: &Axis) -> Self {
-        const TABLE: usize = 256;
         let (mut size, mut outer) = (axis.run, &axis.outer[..]);
         while let [rest @ .., (next, _)] = outer
             && size * next <= TABLE / 2
         {
             (size, outer) = (size * next, rest);
         }
-        let (outer, mut offsets) = (Axis::new(outer.iter().copied()), Vec::with_capacity(TABLE));
-        for (_, offset, len) in axis.runs(0..size * outer.run.min(TABLE / size)) {
-            offsets.extend((0..len).map(|i| offset + i as isize * axis.step));
-        }
+        let (outer, mut offsets) = (Axis::new(outer.iter().copied()), SmallVec::new());
+        axis.offsets(0..size * outer.run.min(TABLE / size), &mut offsets);
         Self { offsets, size, outer }
     }
 

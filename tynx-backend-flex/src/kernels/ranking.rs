@@ -1,8 +1,9 @@
 //! `argsort`, `top_k` and `suppress_boxes` in float32. All three order scores as integers.
 
 use smallvec::smallvec;
-use tynx_burn::{Buffers, DType, Dims, Result, Settings, Spec, Specs, bail, ensure};
+use tynx_burn::{Buffers, DType, Result, Settings, Spec, Specs, bail, ensure};
 
+use super::reduce::with_last;
 use crate::primitives::Primitive;
 use crate::simd::{Simd, lane_bits, steps, vectorized};
 use crate::tensor::Tensor;
@@ -79,7 +80,7 @@ pub fn fits(x: &Spec, axis: usize) -> bool {
 
 /// The positions of the first elements in order along `axis`, as many as `spec` has there.
 pub fn first_positions(x: Tensor, axis: usize, descending: bool, spec: &Spec) -> Result<Tensor> {
-    let order: Dims = (0..x.rank()).filter(|&other| other != axis).chain([axis]).collect();
+    let order = with_last(x.rank(), axis);
     let (size, k, x) = (x.shape()[axis], spec.shape[axis], x.dense_in(&order)?);
     let mut result = Tensor::empty_in(spec, order.iter().copied())?;
     parallel_rows(result.memory_mut::<i64>(), k, size / k + 64, |first, out| {

@@ -24,12 +24,7 @@ impl Operand {
         let dims =
             order.iter().map(|&axis| (result.shape[axis], x.broadcast_stride(axis, result.rank())));
         let axis = Axis::new(dims);
-        Self {
-            start: SyncPtr(x.ptr()),
-            dtype: x.dtype(),
-            tiles: Tiles::of(&axis).map(Box::new),
-            axis,
-        }
+        Self { start: SyncPtr(x.ptr()), dtype: x.dtype(), tiles: Tiles::of(&axis), axis }
     }
 
     /// Gives `load` these elements: where they lie, or side by side if they lie in short runs.

@@ -55,10 +55,7 @@ def resizer(plan: Plan, pattern: ShapePattern) -> Callable[[Any], ArrayFunction 
     sizes_for = evaluate(pattern.reading(f"{lowered.formula} if {holds} else None"), {})
 
     def resized(arrays: Any) -> ArrayFunction | None:
-        try:
-            sizes = sizes_for(arrays)
-        except (AttributeError, IndexError, TypeError):  # Not arrays, or of another rank.
-            return None
+        sizes = sizes_for(arrays)
         other = None if sizes is None else executable.resized(sizes)
         return None if other is None else other.bind(slots).attempt
 

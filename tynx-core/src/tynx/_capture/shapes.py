@@ -58,9 +58,10 @@ class ShapePattern:
         return sizes if evaluate(self._formula or "()", sizes) == shapes else None
 
     def reading(self, expression: str) -> str:
-        """The source of a function from a list of arrays to an expression of their symbols."""
+        """Source for a function from arrays to an expression of symbols, or None at other ranks."""
         reads = (f"({name} := x[{i}].shape[{axis}])," for name, (i, axis) in self._origins.items())
-        return f"lambda x: ({''.join(reads)} {expression},)[-1]"
+        has_ranks = f"[array.ndim for array in x] == {self._ranks}"
+        return f"lambda x: ({''.join(reads)} {expression},)[-1] if {has_ranks} else None"
 
     def in_scope(self, scope: SizeScope, sizes: Mapping[str, int]) -> list[Shape]:
         """The shapes in new symbols of a trace, whose values there are `sizes`."""

@@ -30,6 +30,7 @@ _MAX_RECENT = 8
 
 _shape, _dtype, _kind = attrgetter("shape"), attrgetter("dtype"), attrgetter("dtype", "device")
 _node, _view = attrgetter("_node"), attrgetter("_view")
+_is_dense = attrgetter("flags.c_contiguous")
 
 
 class _Case:
@@ -120,21 +121,21 @@ class Staged:
         if current.observer or current.trace or current.autocast:
             return None
         results = self._latest(arrays)
-        if results is not None:
+        if results is not None or not {ndarray}.issuperset(map(type, arrays)):
             return results
+        if not all(map(_is_dense, arrays)):
+            return self.replay_arrays([x if _is_dense(x) else x.copy() for x in arrays])
         for case in self._planned:
             latest = case.resized and case.resized(arrays)
             if latest and (results := latest(arrays)) is not None:
                 self._latest = latest
                 return results
-        if not {ndarray}.issuperset(map(type, arrays)):
-            return None
         shapes, dtypes = tuple(map(_shape, arrays)), list(map(_dtype, arrays))
         for case in self._planned:
             if case.dtypes == dtypes and (replay := case.replay(shapes)) is not None:
                 self._latest = latest = replay.on_arrays(shapes, dtypes)
                 case.resized = case.resized or resizer(replay.plan, case.pattern)
-                return latest([x if x.flags.c_contiguous else x.copy() for x in arrays])
+                return latest(arrays)
         return None
 
     def _replay(self, tensors: Sequence[Tensor]) -> Replay | None:

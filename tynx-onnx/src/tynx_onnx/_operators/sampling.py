@@ -40,6 +40,8 @@ Padding = Literal["zeros", "border", "reflection"]
 
 # The samples of one step of RoiAlign, times the channels: a bound on its temporaries.
 _ELEMENTS_AT_ONCE = 1 << 22
+# With these sampling ratios it takes one step instead, and so is captured.
+_FEW_SAMPLES = (1, 2)
 
 
 class _Tap(NamedTuple):
@@ -229,8 +231,7 @@ def _pooled_regions(
 
 
 def _goes_in_steps(attributes: Mapping[str, Any]) -> bool:
-    """Few samples to a bin, and as many for every region, are taken all at once."""
-    return attributes.get("sampling_ratio") not in (1, 2)
+    return attributes.get("sampling_ratio") not in _FEW_SAMPLES
 
 
 @lowers("RoiAlign", since=16, eager=_goes_in_steps)
@@ -267,7 +268,7 @@ def roi_align(
         ]
         return _pooled_regions(pixels, size, batch_indices[chosen], taps, mode)
 
-    if not _goes_in_steps({"sampling_ratio": sampling_ratio}):
+    if sampling_ratio in _FEW_SAMPLES:
         return permuted(pooled(slice(None), [sampling_ratio] * 2), 0, 3, 1, 2).to(x.dtype)
     grids: NDArray[Any] = np.full(extents.shape, sampling_ratio)
     if sampling_ratio <= 0:

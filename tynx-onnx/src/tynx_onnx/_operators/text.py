@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, repeat
 from typing import Any, Literal
 
@@ -20,10 +20,6 @@ _CASE_CHANGES: dict[str, Callable[[str], str]] = {
     "UPPER": str.upper,
 }
 _IMAGE_FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
-
-
-def _strings(texts: Iterable[str], shape: tuple[int, ...]) -> NDArray[Any]:
-    return np.fromiter(texts, object).reshape(shape)
 
 
 @lowers("StringConcat", since=20)
@@ -77,7 +73,7 @@ def string_normalizer(
     texts = x.ravel().tolist()
     texts = [text for text in texts if key(text) not in dropped] if dropped else texts
     kept = list(map(change, texts)) or [""]
-    return _strings(kept, (*x.shape[:-1], len(kept)))
+    return np.array(kept, object).reshape(*x.shape[:-1], len(kept))
 
 
 class _Grams:

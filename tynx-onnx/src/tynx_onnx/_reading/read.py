@@ -212,15 +212,8 @@ def _read_span(
     available = stream.seek(0, os.SEEK_END)
     if offset >= 0 and offset + size <= available:
         if briefly and size >= _MAPPED_BYTES:
-            skipped = offset % mmap.ALLOCATIONGRANULARITY
             with suppress(OSError):  # Bytes in memory, or a file system that cannot map.
-                span = mmap.mmap(
-                    stream.fileno(),
-                    skipped + size,
-                    access=mmap.ACCESS_READ,
-                    offset=offset - skipped,
-                )
-                return np.frombuffer(span, np.uint8, offset=skipped)
+                return np.asarray(np.memmap(stream, np.uint8, "r", offset, (size,)))
         payload = np.empty(size, np.uint8)
         stream.seek(offset)
         if stream.readinto(payload.data) == size:
