@@ -33,10 +33,13 @@ def test_slower_instruction_sets_pass_the_conformance_kit(isa):
     assert done.stdout.strip().endswith(" passed, 0 failed"), done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("isa", INSTRUCTION_SETS[1:])
-def test_integer_kernels_pass_the_kit_without_a_dot_product_of_bytes(isa):
+@pytest.mark.parametrize(
+    ("isa", "left_out"),
+    [*((isa, "TYNX_FLEX_DOT") for isa in INSTRUCTION_SETS[1:]), (INSTRUCTION_SETS[-1], "TYNX_FLEX_AMX")],
+)
+def test_kernels_pass_the_kit_without_the_newest_products(isa, left_out):
     code = "import tynx.testing as t; print(t.check_backend('flex', decompositions=False))"
-    done = run_python(["-c", code], TYNX_FLEX_ISA=isa, TYNX_FLEX_DOT="0")
+    done = run_python(["-c", code], TYNX_FLEX_ISA=isa, **{left_out: "0"})
     assert done.stdout.strip().endswith(" passed, 0 failed"), done.stdout + done.stderr
 
 

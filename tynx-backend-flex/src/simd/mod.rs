@@ -3,6 +3,8 @@
 //! A vector type's methods are safe because code reaches the type only through [`vectorized!`] or
 //! the GEMM kernel table, and both pick it from [`isa`], which reports only what the CPU has.
 
+#[cfg(target_arch = "x86_64")]
+pub mod amx;
 pub mod ints;
 pub mod math;
 #[cfg(target_arch = "aarch64")]

@@ -295,7 +295,7 @@ fn pools() {
 #[test]
 fn bfloat_products() {
     for_seeds(60, |random| {
-        let [rows, depth, columns] = [14, 120, 80].map(|most| random.within(1..=most));
+        let [rows, depth, columns] = [40, 120, 80].map(|most| random.within(1..=most));
         let lead = random.shape(0..=1, 3);
         let others = if random.flag() { &lead[..] } else { &[] };
         let cast = |x: &Tensor, dtype| one(Op::Cast { dtype }, &[x]);

@@ -77,10 +77,12 @@ impl Random {
 
 #[test]
 fn integer_convolutions_are_exact() {
-    for_seeds(60, |random| {
-        let (groups, depth, filters) = match random.within(0..=2) {
+    for_seeds(80, |random| {
+        let (groups, depth, filters) = match random.within(0..=3) {
             0 => (random.within(2..=20), 1, 1),
             1 => (1, random.within(1..=9), random.within(1..=70)),
+            // Deep enough for a matrix unit's steps.
+            2 => (random.within(1..=2), random.within(14..=48), random.within(1..=50)),
             _ => (2, random.within(1..=5), random.within(1..=18)),
         };
         let kernel = [random.within(1..=3), [1, 2, 3, 5][random.within(0..=3)]];
@@ -113,7 +115,7 @@ fn integer_products_are_exact_and_a_released_weight_comes_back() {
         let is_large = random.within(0..=5) == 0;
         let [rows, depth, columns] = match is_large {
             true => [1, random.within(330..=340), random.within(200..=300)],
-            false => [20, 40, 90].map(|most| random.within(1..=most)),
+            false => [40, 140, 90].map(|most| random.within(1..=most)),
         };
         let (kind, lead) = (random.byte_type(), if is_large { 1 } else { random.within(1..=2) });
         let a = random.codes(&[2, rows, depth], DType::U8);

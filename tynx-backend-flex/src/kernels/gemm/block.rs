@@ -68,6 +68,31 @@ pub fn reads_right_in_place(b: Matrix, rows: usize) -> bool {
 /// The operands must be valid over these ranges and `a`'s whole depth, and so must the target, whose
 /// elements no operand and no other thread may touch.
 pub unsafe fn multiply(a: Matrix, b: Right, c: Target, rows: Range<usize>, columns: Range<usize>) {
+    // SAFETY: the caller's promises are passed on, and the tiles are used only where they are.
+    unsafe {
+        match c.words {
+            #[cfg(target_arch = "x86_64")]
+            Words::Bfloats if a.columns.len() > 0 && crate::simd::amx::has_tiles() => {
+                super::tiled::multiply(a, b, c, rows.clone(), columns.clone())
+            }
+            _ => with_vectors(a, b, c, rows.clone(), columns.clone()),
+        }
+    }
+    if let Some(function) = c.function {
+        let mut c_rows = SmallVec::<[isize; 512]>::new();
+        c.rows.offsets(rows, &mut c_rows);
+        for &row in &c_rows {
+            let row = c.start.wrapping_offset(row).wrapping_add(columns.start);
+            // SAFETY: these elements were just written.
+            unsafe { apply(function, &[row.cast_const(); 3], row, columns.len()) };
+        }
+    }
+}
+
+/// # Safety
+/// As for [`multiply`].
+#[inline(always)]
+unsafe fn with_vectors(a: Matrix, b: Right, c: Target, rows: Range<usize>, columns: Range<usize>) {
     let (kernels, depth) = (Kernels::get(), a.columns.len());
     let block = match depth <= kernels.depth {
         true => depth,
@@ -158,13 +183,6 @@ pub unsafe fn multiply(a: Matrix, b: Right, c: Target, rows: Range<usize>, colum
         start = range.end;
         if start == depth {
             break;
-        }
-    }
-    if let Some(function) = c.function {
-        for &row in &c_rows {
-            let row = c.start.wrapping_offset(row).wrapping_add(columns.start);
-            // SAFETY: these elements were just written.
-            unsafe { apply(function, &[row.cast_const(); 3], row, columns.len()) };
         }
     }
 }

@@ -5,6 +5,8 @@
 mod block;
 pub mod micro;
 mod pack;
+#[cfg(target_arch = "x86_64")]
+mod tiled;
 mod words;
 
 use std::ops::Range;
