@@ -144,7 +144,7 @@ fn codes_are_pooled_and_combined() {
     for_seeds(40, |random| {
         let shape = [
             random.within(1..=2),
-            random.within(1..=20),
+            random.within(1..=20) + 60 * random.within(0..=2),
             random.within(5..=7),
             random.within(5..=7),
         ];

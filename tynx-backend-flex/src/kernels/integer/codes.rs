@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use tynx_burn::{Buffers, DType, Result, Settings, Spec, Specs, broadcast, ensure};
 
 use super::image::flip_of;
-use super::sink::{Output, Sink, code};
+use super::sink::{ANY, Output, Sink, code};
 use crate::axis::Axis;
 use crate::primitives::{Primitive, expect, one, operands};
 use crate::simd::ints::Ints;
@@ -286,7 +286,7 @@ unsafe fn combined<V: Ints>(how: &Combine, codes: [*const u8; 2], sink: Sink, ru
                 true => a * b * V::splat(gains[0] * gains[1]),
                 false => a * V::splat(gains[0]) + b * V::splat(gains[1]),
             };
-            sink.put::<V, false>(result, run.start + at.start, at.len());
+            sink.put::<V, ANY>(result, run.start + at.start, at.len());
         },
     );
 }

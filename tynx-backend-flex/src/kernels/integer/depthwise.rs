@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::image::{Geometry, Image};
 use super::product::Columns;
-use super::sink::Sink;
+use super::sink::{ANY, CODES, Sink};
 use crate::memory::Scratch;
 use crate::simd::MAX_LANES;
 use crate::simd::ints::{Dot, Ints, dotted};
@@ -135,9 +135,9 @@ impl Band<'_> {
                         for (start, taps) in &runs {
                             add_run::<V, K, S>(&mut sums, corner.add(*start), step, *taps);
                         }
-                        if sink.is_plain() && count >= V::LANES && x + PIXELS <= width {
+                        if sink.kind() == CODES && count >= V::LANES && x + PIXELS <= width {
                             for (pixel, sum) in sums.into_iter().enumerate() {
-                                sink.put_sums::<V, true>(
+                                sink.put_sums::<V, CODES>(
                                     sum,
                                     affine,
                                     at + pixel * channels,
@@ -148,7 +148,7 @@ impl Band<'_> {
                         }
                         let spilled = std::hint::black_box(sums);
                         for (pixel, sum) in spilled.iter().take(width - x).enumerate() {
-                            sink.put_sums::<V, false>(*sum, affine, at + pixel * channels, count);
+                            sink.put_sums::<V, ANY>(*sum, affine, at + pixel * channels, count);
                         }
                     }
                 }

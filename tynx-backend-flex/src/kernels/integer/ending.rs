@@ -1,7 +1,7 @@
 //! What turns one panel's sums of codes into results: zero points, scales and the sink.
 
 use super::product::{Panel, Product};
-use super::sink::Sink;
+use super::sink::{ANY, CODES, FLOATS, JOINED_CODES, Kind, Sink};
 use crate::simd::ints::Ints;
 
 pub struct Ending<'a, V, const W: usize> {
@@ -59,14 +59,17 @@ impl<'a, V: Ints, const W: usize> Ending<'a, V, W> {
                 }
             }
         }
-        let (sink, affine, (start, stride)) = (self.sink, &self.affine, self.place);
+        let (sink, affine, (start, stride)) = (self.sink, self.affine, self.place);
         let (place, whole) = ((start + row * stride, stride), W * V::LANES);
         // SAFETY: the caller vouches for the elements.
         unsafe {
-            match (sink.is_plain(), self.left >= whole) {
-                (true, true) => finish::<_, W, true>(sink, sums, affine, place, whole),
-                (false, true) => finish::<_, W, false>(sink, sums, affine, place, whole),
-                (_, false) => finish::<_, W, false>(sink, sums, affine, place, self.left),
+            match (sink.kind(), self.left >= whole) {
+                (CODES, true) => finish::<_, W, CODES>(sink, sums, affine, place, whole),
+                (JOINED_CODES, true) => {
+                    finish::<_, W, JOINED_CODES>(sink, sums, affine, place, whole)
+                }
+                (FLOATS, true) => finish::<_, W, FLOATS>(sink, sums, affine, place, whole),
+                _ => finish::<_, W, ANY>(sink, sums, affine, place, self.left),
             }
         }
     }
@@ -81,10 +84,10 @@ fn read_ints<V: Ints>(from: &[i32]) -> V {
 /// # Safety
 /// The sink's `columns` elements from `at`, and so on for each row, must be this task's.
 #[inline(always)]
-unsafe fn finish<V: Ints, const W: usize, const PLAIN: bool>(
+unsafe fn finish<V: Ints, const W: usize, const KIND: Kind>(
     sink: Sink,
     sums: &[[V; W]],
-    affine: &[(V, V); W],
+    affine: [(V, V); W],
     (at, stride): (usize, usize),
     columns: usize,
 ) {
@@ -92,7 +95,7 @@ unsafe fn finish<V: Ints, const W: usize, const PLAIN: bool>(
         for index in 0..W {
             let (at, count) = (at + row * stride + index * V::LANES, columns - index * V::LANES);
             // SAFETY: the caller vouches for these elements.
-            unsafe { sink.put_sums::<V, PLAIN>(sums[index], affine[index], at, count) };
+            unsafe { sink.put_sums::<V, KIND>(sums[index], affine[index], at, count) };
         }
     }
 }

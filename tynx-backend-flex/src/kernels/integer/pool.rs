@@ -5,12 +5,15 @@ use std::ops::Range;
 use tynx_burn::{Buffers, DType, Dims, Result, Settings, Spec, Specs, Window};
 
 use super::image::{Geometry, expect_image};
-use super::sink::{Output, Sink, code};
+use super::sink::{ANY, Output, Sink, code};
 use crate::primitives::{Primitive, expect, one, operands};
 use crate::simd::ints::Ints;
 use crate::simd::vectorized;
 use crate::tensor::{Tensor, channels_last};
 use crate::threads::parallel_ranges;
+
+/// The bytes of the widest vector.
+const CHUNK: usize = 64;
 
 #[derive(Debug)]
 pub struct Pool {
@@ -89,13 +92,41 @@ unsafe fn pixels_of<V: Ints>(
     let steps = [geometry.dilations[0] * row, geometry.dilations[1] * channels];
     let taps = geometry.kernel[0] as f32 * geometry.kernel[1] as f32;
     let gain = V::splat(if pool.mean { pool.gain / taps } else { pool.gain });
+    let (mut line, mut column) = (pixels.start / width, pixels.start % width);
+    let lines = |line: usize| {
+        let (top, rows) = inside(geometry, 0, line % height);
+        (line / height * geometry.size[0] + top, rows)
+    };
+    let (mut top, mut rows) = lines(line);
     for pixel in pixels {
-        let (line, column) = (pixel / width, pixel % width);
-        let ((top, rows), (left, columns)) =
-            (inside(geometry, 0, line % height), inside(geometry, 1, column));
-        let corner = (line / height * geometry.size[0] + top) * row + left * channels;
+        if column == width {
+            (line, column) = (line + 1, 0);
+            (top, rows) = lines(line);
+        }
+        let (left, columns) = inside(geometry, 1, column);
+        column += 1;
+        let corner = top * row + left * channels;
         let zeros = -(pool.zero as i32) * if pool.mean { (rows * columns) as i32 } else { 1 };
-        for channel in (0..channels).step_by(V::LANES) {
+        // The greatest is found among bytes, so a vector takes four times as many channels.
+        let in_bytes = if pool.mean { 0 } else { channels - channels % CHUNK };
+        for channel in (0..in_bytes).step_by(CHUNK) {
+            let mut greatest = [0; CHUNK];
+            for y in 0..rows {
+                for x in 0..columns {
+                    let next = &codes[corner + y * steps[0] + x * steps[1] + channel..][..CHUNK];
+                    greatest.iter_mut().zip(next).for_each(|(most, &code)| *most = code.max(*most));
+                }
+            }
+            for at in (0..CHUNK).step_by(V::LANES) {
+                // SAFETY: a chunk is whole vectors, and the caller vouches for this pixel.
+                unsafe {
+                    let total = V::load_bytes(greatest.as_ptr().add(at), V::LANES);
+                    let value = total.add_ints(V::splat_int(zeros)).to_floats() * gain;
+                    sink.put::<V, ANY>(value, pixel * channels + channel + at, V::LANES);
+                }
+            }
+        }
+        for channel in (in_bytes..channels).step_by(V::LANES) {
             let (count, mut pooled) = (channels - channel, V::zero());
             for y in 0..rows {
                 for x in 0..columns {
@@ -112,7 +143,7 @@ unsafe fn pixels_of<V: Ints>(
             let total = if pool.mean { pooled } else { pooled.to_ints() };
             let value = total.add_ints(V::splat_int(zeros)).to_floats() * gain;
             // SAFETY: the caller vouches for this pixel.
-            unsafe { sink.put::<V, false>(value, pixel * channels + channel, count) };
+            unsafe { sink.put::<V, ANY>(value, pixel * channels + channel, count) };
         }
     }
 }

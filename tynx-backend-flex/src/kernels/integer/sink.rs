@@ -64,6 +64,13 @@ impl Joining {
     }
 }
 
+/// What a kernel is compiled to know of its sink, so that its loop has no branch.
+pub type Kind = u8;
+pub const ANY: Kind = 0;
+pub const CODES: Kind = 1;
+pub const JOINED_CODES: Kind = 2;
+pub const FLOATS: Kind = 3;
+
 /// A dense result that tasks fill, and perhaps a residual of the same layout.
 #[derive(Clone, Copy)]
 pub struct Sink {
@@ -85,22 +92,26 @@ impl Sink {
         Self { out: result.ptr(), output, residual, joining }
     }
 
-    /// Whether `put::<_, true>` serves.
     #[inline(always)]
-    pub fn is_plain(&self) -> bool {
-        self.output.dtype == DType::U8 && self.residual.is_null()
+    pub fn kind(&self) -> Kind {
+        match (self.output.dtype, self.residual.is_null()) {
+            (DType::U8, true) => CODES,
+            (DType::U8, false) => JOINED_CODES,
+            (DType::F32, true) => FLOATS,
+            _ => ANY,
+        }
     }
 
     /// Writes `count` elements from `at` on, or a vector's if that is fewer.
     ///
     /// # Safety
-    /// They must lie in the result, and be the calling task's alone.
+    /// They must lie in the result, and be the calling task's alone. `KIND` is `ANY` or the sink's.
     #[inline(always)]
-    pub unsafe fn put<V: Ints, const PLAIN: bool>(&self, mut x: V, at: usize, count: usize) {
+    pub unsafe fn put<V: Ints, const KIND: Kind>(&self, mut x: V, at: usize, count: usize) {
         let (Output { dtype, low, high, zero }, how) = (self.output, &self.joining);
         // SAFETY: the caller vouches for the elements, and the residual is laid out alike.
         unsafe {
-            if !PLAIN && !self.residual.is_null() {
+            if KIND == JOINED_CODES || KIND == ANY && !self.residual.is_null() {
                 if how.rounds {
                     x = x.round().at_least(V::splat(how.own_low)).min(V::splat(how.own_high));
                 }
@@ -108,7 +119,7 @@ impl Sink {
                 let other = (other - V::splat(how.zero)) * V::splat(how.gain);
                 x = x.mul_add(V::splat(how.own_gain), other);
             }
-            if PLAIN || dtype == DType::U8 {
+            if KIND == CODES || KIND == JOINED_CODES || KIND == ANY && dtype == DType::U8 {
                 let steps = x.at_least(V::splat(low)).min(V::splat(high)).to_ints();
                 steps.add_ints(V::splat_int(zero)).store_bytes(self.out.add(at), count);
             } else {
@@ -123,7 +134,7 @@ impl Sink {
     /// # Safety
     /// As for [`Sink::put`].
     #[inline(always)]
-    pub unsafe fn put_sums<V: Ints, const PLAIN: bool>(
+    pub unsafe fn put_sums<V: Ints, const KIND: Kind>(
         &self,
         sums: V,
         (scale, bias): (V, V),
@@ -132,10 +143,10 @@ impl Sink {
     ) {
         // SAFETY: the caller vouches for the elements.
         unsafe {
-            if !PLAIN && self.output.dtype == DType::I32 {
+            if KIND == ANY && self.output.dtype == DType::I32 {
                 return sums.store_up_to(self.out.cast::<f32>().add(at), count);
             }
-            self.put::<V, PLAIN>(sums.to_floats().mul_add(scale, bias), at, count);
+            self.put::<V, KIND>(sums.to_floats().mul_add(scale, bias), at, count);
         }
     }
 }
