@@ -35,7 +35,10 @@ def test_slower_instruction_sets_pass_the_conformance_kit(isa):
 
 @pytest.mark.parametrize(
     ("isa", "left_out"),
-    [*((isa, "TYNX_FLEX_DOT") for isa in INSTRUCTION_SETS[1:]), (INSTRUCTION_SETS[-1], "TYNX_FLEX_AMX")],
+    [
+        *((isa, "TYNX_FLEX_DOT") for isa in INSTRUCTION_SETS[1:]),
+        (INSTRUCTION_SETS[-1], "TYNX_FLEX_AMX"),
+    ],
 )
 def test_kernels_pass_the_kit_without_the_newest_products(isa, left_out):
     code = "import tynx.testing as t; print(t.check_backend('flex', decompositions=False))"

@@ -67,9 +67,9 @@ struct Shapes {
 }
 
 macro_rules! load {
-    ($tile:literal, $start:expr, $stride:expr) => {
+    ($tile:literal, $start:expr, $stride:expr $(, $hint:literal)?) => {
         asm!(
-            concat!("tileloadd tmm", $tile, ", [{} + {} * 1]"),
+            concat!("tileloadd", $($hint,)? " tmm", $tile, ", [{} + {} * 1]"),
             in(reg) $start, in(reg) $stride, options(nostack, readonly, preserves_flags),
         )
     };
@@ -165,13 +165,14 @@ impl Tiles {
                 }
             };
         }
+        // `t1` streams `b` past the nearest cache, which keeps `a` for the next columns.
         // SAFETY: the caller vouches for the rows, and `new` shaped the tiles to fit each other.
         unsafe {
             load!(4, a[0], a_stride);
-            load!(6, b, b_stride);
+            load!(6, b, b_stride, "t1");
             multiply!("tmm0, tmm4, tmm6");
             if N > 1 {
-                load!(7, b.add(4 * SIDE), b_stride);
+                load!(7, b.add(4 * SIDE), b_stride, "t1");
                 multiply!("tmm1, tmm4, tmm7");
             }
             if M > 1 {

@@ -41,7 +41,7 @@ pub unsafe fn multiply(a: Matrix, b: Right, c: Target, rows: Range<usize>, colum
     let mut left = Scratch::new(rows.len().next_multiple_of(SIDE) * block);
     let mut right = Scratch::new((block + SIDE) * WIDTH);
     let (right, tail) = right.split_at_mut(block * WIDTH);
-    // SAFETY: the caller vouches for the tiles, and tasks don't nest.
+    // SAFETY: the caller vouches for the tiles, and this starts no task while it holds them.
     let tiles = unsafe { Tiles::new(SIDE) };
     for range in (0..depth).step_by(block).map(|start| start..depth.min(start + block)) {
         let (whole, stride) = (range.len() / SIDE, range.len().next_multiple_of(SIDE));

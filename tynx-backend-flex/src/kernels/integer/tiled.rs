@@ -14,7 +14,7 @@ pub const ROW_STEP: usize = 2 * SIDE;
 /// The words of one step of the depth, if the tiles serve this product.
 pub fn step_of(product: &Product) -> Option<usize> {
     let Product { rows, panels, .. } = product;
-    // Any strip must fit between the first row and the last, and most of its places hold a row.
+    // A strip must fit between the first row and the last, and narrow lines would waste most of it.
     let is_long = last_of(rows) >= SIDE * rows.strides[2] && rows.counts[2] >= 4;
     is_long.then(|| amx::step_for(panels.segment_words()))?
 }
@@ -77,7 +77,7 @@ pub unsafe fn run_part(
     const KEPT: usize = 256 << 10;
     let (count, strips) = (product.panels.count(), strips_of(&product.rows, rows));
     let kept = 2 * KEPT.div_ceil(ROW_STEP * 4 * product.panels.segment_words());
-    // SAFETY: the caller vouches for the step, and tasks don't nest.
+    // SAFETY: the caller vouches for the step, and this starts no task while it holds the tiles.
     let tiles = unsafe { Tiles::new(step) };
     for strips in strips.chunks(kept) {
         for index in panels.clone() {
