@@ -11,6 +11,13 @@ pub trait Ints: Simd {
         Self::splat(f32::from_bits(value as u32))
     }
 
+    /// As [`Simd::read`].
+    #[inline(always)]
+    fn read_ints(from: &[i32]) -> Self {
+        // SAFETY: it reads no more than the slice holds.
+        unsafe { Self::load_up_to(from.as_ptr().cast(), from.len()) }
+    }
+
     #[inline(always)]
     fn from_ints(lane: impl Fn(usize) -> i32) -> Self {
         let mut lanes = [0.0; MAX_LANES];

@@ -68,19 +68,19 @@ pub fn reads_right_in_place(b: Matrix, rows: usize) -> bool {
 /// The operands must be valid over these ranges and `a`'s whole depth, and so must the target, whose
 /// elements no operand and no other thread may touch.
 pub unsafe fn multiply(a: Matrix, b: Right, c: Target, rows: Range<usize>, columns: Range<usize>) {
+    let mut c_rows = SmallVec::<[isize; 512]>::new();
+    c.rows.offsets(rows.clone(), &mut c_rows);
     // SAFETY: the caller's promises are passed on, and the tiles are used only where they are.
     unsafe {
         match c.words {
             #[cfg(target_arch = "x86_64")]
             Words::Bfloats if a.columns.len() > 0 && crate::simd::amx::has_tiles() => {
-                super::tiled::multiply(a, b, c, rows.clone(), columns.clone())
+                super::tiled::multiply(a, b, c, &c_rows, rows, columns.clone())
             }
-            _ => with_vectors(a, b, c, rows.clone(), columns.clone()),
+            _ => with_vectors(a, b, c, &c_rows, rows, columns.clone()),
         }
     }
     if let Some(function) = c.function {
-        let mut c_rows = SmallVec::<[isize; 512]>::new();
-        c.rows.offsets(rows, &mut c_rows);
         for &row in &c_rows {
             let row = c.start.wrapping_offset(row).wrapping_add(columns.start);
             // SAFETY: these elements were just written.
@@ -90,18 +90,23 @@ pub unsafe fn multiply(a: Matrix, b: Right, c: Target, rows: Range<usize>, colum
 }
 
 /// # Safety
-/// As for [`multiply`].
+/// As for [`multiply`], and `c_rows` are the offsets of `rows` in the target.
 #[inline(always)]
-unsafe fn with_vectors(a: Matrix, b: Right, c: Target, rows: Range<usize>, columns: Range<usize>) {
+unsafe fn with_vectors(
+    a: Matrix,
+    b: Right,
+    c: Target,
+    c_rows: &[isize],
+    rows: Range<usize>,
+    columns: Range<usize>,
+) {
     let (kernels, depth) = (Kernels::get(), a.columns.len());
     let block = match depth <= kernels.depth {
         true => depth,
         false => depth.div_ceil(depth.div_ceil(kernels.depth)).next_multiple_of(16),
     };
-    let (mut a_rows, mut c_rows) =
-        (SmallVec::<[isize; 512]>::new(), SmallVec::<[isize; 512]>::new());
+    let mut a_rows = SmallVec::<[isize; 512]>::new();
     a.rows.offsets(rows.clone(), &mut a_rows);
-    c.rows.offsets(rows.clone(), &mut c_rows);
     let mut tiles = (!reads_left_in_place(a.columns, columns.len())).then(|| {
         let stride = tile_stride(block);
         (Scratch::new(rows.len().div_ceil(TILE_ROWS) * stride), SmallVec::<[isize; 512]>::new())
@@ -177,7 +182,7 @@ unsafe fn with_vectors(a: Matrix, b: Right, c: Target, rows: Range<usize>, colum
                 next,
             };
             // SAFETY: the panel describes parts of the operands, or of their packed copies.
-            unsafe { kernels.sweep(&panel, a_offsets, &c_rows) };
+            unsafe { kernels.sweep(&panel, a_offsets, c_rows) };
             column += count;
         }
         start = range.end;

@@ -3,8 +3,6 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use smallvec::SmallVec;
-
 use super::pack::pack_panel;
 use super::{Finish, Matrix, Right, Target};
 use crate::memory::Scratch;
@@ -30,13 +28,18 @@ struct Panel<'a> {
 /// As [`super::multiply`], without the target's function.
 ///
 /// # Safety
-/// As for that, on a CPU with tiles, and with some depth.
+/// As for that, on a CPU with tiles, and with some depth. `c_rows` are the offsets of `rows` in `c`.
 #[target_feature(enable = "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")]
-pub unsafe fn multiply(a: Matrix, b: Right, c: Target, rows: Range<usize>, columns: Range<usize>) {
+pub unsafe fn multiply(
+    a: Matrix,
+    b: Right,
+    c: Target,
+    c_rows: &[isize],
+    rows: Range<usize>,
+    columns: Range<usize>,
+) {
     let depth = a.columns.len();
     let block = depth.div_ceil(depth.div_ceil(DEPTH)).next_multiple_of(SIDE);
-    let mut c_rows = SmallVec::<[isize; 512]>::new();
-    c.rows.offsets(rows.clone(), &mut c_rows);
     // The rows that fill up the last tile hold anything, and their sums are dropped.
     let mut left = Scratch::new(rows.len().next_multiple_of(SIDE) * block);
     let mut right = Scratch::new((block + SIDE) * WIDTH);
@@ -75,37 +78,55 @@ pub unsafe fn multiply(a: Matrix, b: Right, c: Target, rows: Range<usize>, colum
             let parts = [(start, whole), (tail.as_ptr(), usize::from(rest > 0))];
             let mut panel = Panel { tiles: &tiles, parts, width, ahead };
             let finish = if range.end == depth { c.finish.moved(0, column) } else { Finish::NONE };
-            let (to, adds) = (c.start.wrapping_add(column), c.accumulate || range.start > 0);
+            let (start, accumulate) =
+                (c.start.wrapping_add(column), c.accumulate || range.start > 0);
+            let target = Target { start, accumulate, finish, ..c };
             for (a, c_rows) in left.chunks(2 * SIDE * stride).zip(c_rows.chunks(2 * SIDE)) {
-                let mut sums = MaybeUninit::<[Avx512; 2 * WIDTH]>::uninit();
-                let (a, sums) = ((a.as_ptr(), stride), sums.as_mut_ptr().cast::<f32>());
-                // SAFETY: the blocks fill the sums of these rows, whose part of C is this task's.
-                unsafe {
-                    for first in (0..width).step_by(2 * SIDE) {
-                        match (c_rows.len() > SIDE, width - first > SIDE) {
-                            (true, true) => panel.block::<2, 2>(a, first, sums),
-                            (true, false) => panel.block::<2, 1>(a, first, sums),
-                            (false, true) => panel.block::<1, 2>(a, first, sums),
-                            (false, false) => panel.block::<1, 1>(a, first, sums),
-                        }
-                    }
-                    for (index, &row) in c_rows.iter().enumerate() {
-                        for at in steps::<Avx512>(count) {
-                            let (to, count) = (to.offset(row).add(at), count - at);
-                            let mut sum = Avx512::load(sums.add(index * WIDTH + at));
-                            if adds {
-                                sum = sum + Avx512::load_up_to(to, count);
-                            }
-                            finish.apply(sum, row, at, count).store_up_to(to, count);
-                        }
-                    }
-                }
+                // SAFETY: the scratch has whole tiles of these rows, whose part of C is this task's.
+                unsafe { panel.multiply((a.as_ptr(), stride), target, c_rows, count) };
             }
         }
     }
 }
 
 impl Panel<'_> {
+    /// Multiplies up to two tiles of rows into the first `columns` of `c`.
+    ///
+    /// # Safety
+    /// `a` must have whole tiles of the padded depth, and those elements of `c` be this task's.
+    #[inline(always)]
+    unsafe fn multiply(
+        &mut self,
+        a: (*const f32, usize),
+        c: Target,
+        c_rows: &[isize],
+        columns: usize,
+    ) {
+        let mut sums = MaybeUninit::<[[Avx512; WIDTH / SIDE]; 2 * SIDE]>::uninit();
+        let sums = sums.as_mut_ptr().cast::<f32>();
+        // SAFETY: the blocks fill the sums of these rows, and the caller vouches for the rest.
+        unsafe {
+            for first in (0..self.width).step_by(2 * SIDE) {
+                match (c_rows.len() > SIDE, self.width - first > SIDE) {
+                    (true, true) => self.block::<2, 2>(a, first, sums),
+                    (true, false) => self.block::<2, 1>(a, first, sums),
+                    (false, true) => self.block::<1, 2>(a, first, sums),
+                    (false, false) => self.block::<1, 1>(a, first, sums),
+                }
+            }
+            for (index, &row) in c_rows.iter().enumerate() {
+                for at in steps::<Avx512>(columns) {
+                    let (to, count) = (c.start.offset(row).add(at), columns - at);
+                    let mut sum = Avx512::load(sums.add(index * WIDTH + at));
+                    if c.accumulate {
+                        sum = sum + Avx512::load_up_to(to, count);
+                    }
+                    c.finish.apply(sum, row, at, count).store_up_to(to, count);
+                }
+            }
+        }
+    }
+
     /// Stores `M` by `N` tiles of sums, from the column `first` on.
     ///
     /// # Safety

@@ -107,10 +107,7 @@ impl Band<'_> {
         for channel in (0..channels).step_by(V::LANES) {
             let (count, mut first, mut lowered) = (channels - channel, V::zero(), V::zero());
             if !columns.zeros.is_empty() {
-                // SAFETY: there is a zero point for each channel.
-                let zeros =
-                    unsafe { V::load_up_to(columns.zeros[channel..].as_ptr().cast(), count) };
-                lowered = zeros.mul_ints(V::splat_int(-1));
+                lowered = V::read_ints(&columns.zeros[channel..]).mul_ints(V::splat_int(-1));
             }
             for (run, (_, taps)) in runs.iter_mut().enumerate() {
                 for (tap, weight) in taps.iter_mut().enumerate() {

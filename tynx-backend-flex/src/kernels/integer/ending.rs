@@ -32,10 +32,10 @@ impl<'a, V: Ints, const W: usize> Ending<'a, V, W> {
         let (mut first, mut affine, mut zeros) = ([zero; W], [(zero, zero); W], [zero; W]);
         for index in 0..W {
             let at = column + index * lanes;
-            first[index] = read_ints::<V>(&column_sums[index * lanes..])
+            first[index] = V::read_ints(&column_sums[index * lanes..])
                 .mul_ints(V::splat_int(bias - rows.zero));
             if !columns.zeros.is_empty() {
-                zeros[index] = read_ints(&columns.zeros[at..]);
+                zeros[index] = V::read_ints(&columns.zeros[at..]);
             }
             if !columns.scales.is_empty() {
                 affine[index] = (V::read(&columns.scales[at..]), V::read(&columns.biases[at..]));
@@ -73,12 +73,6 @@ impl<'a, V: Ints, const W: usize> Ending<'a, V, W> {
             }
         }
     }
-}
-
-#[inline(always)]
-fn read_ints<V: Ints>(from: &[i32]) -> V {
-    // SAFETY: it reads no more than the slice holds.
-    unsafe { V::load_up_to(from.as_ptr().cast(), from.len()) }
 }
 
 /// # Safety

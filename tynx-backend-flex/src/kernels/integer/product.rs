@@ -47,6 +47,7 @@ impl Product<'_> {
         let depth = 4 * self.panels.words();
         #[cfg(target_arch = "x86_64")]
         if let Some(step) = super::tiled::step_of(self) {
+            // Tiles take about a quarter of the time that vectors do.
             // SAFETY: the parts are disjoint, and the caller vouches for the rest.
             return self.in_parts(super::tiled::ROW_STEP, depth / 4, |rows, panels| unsafe {
                 super::tiled::run_part(self, step, &sums, rows, panels)
