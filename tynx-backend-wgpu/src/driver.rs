@@ -93,6 +93,14 @@ impl Driver {
         for (buffer, sender) in buffers.iter().zip(std::iter::repeat_n(sender, buffers.len())) {
             buffer.map_async(mode, .., move |result| drop(sender.send(result)));
         }
+        if std::env::var_os("SPIN").is_some() && after.is_some() {
+            let timeout = Some(std::time::Duration::ZERO);
+            while self
+                .device
+                .poll(wgpu::PollType::Wait { submission_index: after.clone(), timeout })
+                .is_err()
+            {}
+        }
         self.wait(after)?;
         for _ in buffers {
             let result = match receiver.try_recv() {

@@ -9,13 +9,15 @@ use crate::driver::{Driver, STORAGE};
 use crate::fork::is_forked;
 use crate::pool::{Lease, Pool, size_class};
 use crate::stream::Stream;
-use crate::transfer::Staging;
+use crate::transfer::{Part, Staging};
 use crate::waiting::lock;
 
 /// The words in which a kernel reports a bad index or divisor: a count, a site and a value.
 pub const FAULT_BYTES: u64 = 16;
 /// Up to this size, a write rides on the next submission.
 const SMALL: usize = 64 << 10;
+/// Each such write makes a staging buffer, so more than this many share one instead.
+const FEW: usize = 4;
 
 pub struct Gpu {
     pub driver: &'static Driver,
@@ -32,8 +34,8 @@ pub struct Work {
 }
 
 impl Work {
-    pub fn download(&mut self, source: &wgpu::Buffer, offset: u64, bytes: &mut [u8]) -> Result<()> {
-        self.staging.download(&mut self.stream, source, offset, bytes)
+    pub fn download(&mut self, parts: Vec<Part<'_, &mut [u8]>>) -> Result<()> {
+        self.staging.download(&mut self.stream, parts)
     }
 
     pub fn synchronize(&mut self) -> Result<()> {
@@ -48,6 +50,8 @@ pub struct Block {
     /// `None` only while it is dropped.
     lease: Option<Lease>,
     last_batch: AtomicU64,
+    /// A copy of its few bytes, if they were read along with a run's faults.
+    pub on_host: Mutex<Vec<u8>>,
 }
 
 impl Block {
@@ -103,18 +107,37 @@ impl Gpu {
         Ok((pool.in_use(), pool.reserved()))
     }
 
-    /// Makes a block of `bytes`, whose length is a multiple of four.
-    pub fn upload(&'static self, bytes: &[u8]) -> Result<Block> {
+    /// Makes a block of each array, whose length is a multiple of four.
+    pub fn upload(&'static self, arrays: &[&[u8]]) -> Result<Vec<Block>> {
         let Work { stream, staging } = &mut *self.work()?;
-        let block = self.allocate(stream, bytes.len() as u64, &[])?;
-        if bytes.len() > SMALL {
-            return staging.upload(stream, &block.buffer, bytes).map(|()| block);
+        let blocks = arrays.iter().map(|bytes| self.allocate(stream, bytes.len() as u64, &[]));
+        let blocks = blocks.collect::<Result<Vec<_>>>()?;
+        let pairs = blocks.iter().zip(arrays);
+        if arrays.len() > FEW || arrays.iter().any(|bytes| bytes.len() > SMALL) {
+            let parts =
+                pairs.map(|(block, &bytes)| Part { buffer: &block.buffer, offset: 0, bytes });
+            return staging.upload(stream, parts.collect()).map(|()| blocks);
         }
-        // The queue's writes come before the dispatches that have not been submitted.
-        if block.last_batch.load(Relaxed) == stream.batch() {
-            stream.flush()?;
+        for (block, bytes) in pairs {
+            // The queue's writes come before the dispatches that have not been submitted.
+            if block.last_batch.load(Relaxed) == stream.batch() {
+                stream.flush()?;
+            }
+            stream.write(&block.buffer, bytes)?;
         }
-        stream.write(&block.buffer, bytes).map(|()| block)
+        Ok(blocks)
+    }
+
+    /// Fills each array from a block, starting at an offset in bytes.
+    pub fn download(&self, arrays: Vec<(&Block, u64, &mut [u8])>) -> Result<()> {
+        let (mut work, mut parts) = (self.work()?, Vec::new());
+        for (block, offset, bytes) in arrays {
+            match lock(&block.on_host).get(offset as usize..offset as usize + bytes.len()) {
+                Some(known) => bytes.copy_from_slice(known),
+                None => parts.push(Part { buffer: &block.buffer, offset, bytes }),
+            }
+        }
+        work.download(parts)
     }
 
     /// Takes a block of at least `bytes`, one of the `preferred` ids if that is idle.
@@ -139,7 +162,8 @@ impl Gpu {
                 (lock(&self.pool).admit(size), (buffer, 0))
             }
         };
-        Ok(Block { gpu: self, buffer, lease: Some(lease), last_batch: AtomicU64::new(batch) })
+        let (last_batch, on_host) = (AtomicU64::new(batch), Mutex::default());
+        Ok(Block { gpu: self, buffer, lease: Some(lease), last_batch, on_host })
     }
 
     fn grow(&self, stream: &mut Stream, size: u64) -> Result<wgpu::Buffer> {
@@ -163,6 +187,7 @@ impl Gpu {
 
     /// Gives every idle buffer back to the driver.
     fn release_idle(&self, stream: &mut Stream) -> Result<()> {
+        stream.forget_runs();
         stream.synchronize()?;
         let idle = lock(&self.pool).evict();
         // Cached bind groups may still hold the handles, so dropping them would free nothing.

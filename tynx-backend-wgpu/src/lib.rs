@@ -4,12 +4,14 @@
 
 mod adapter;
 mod audit;
+mod dispatch;
 mod driver;
 mod exit;
 mod fork;
 mod gpu;
 mod kernel;
 mod pool;
+mod repeats;
 mod rules;
 mod schedule;
 mod stream;
@@ -142,38 +144,44 @@ impl Device {
         Ok(call(py, || self.gpu.work().map(|mut work| work.stream.abandon()))?)
     }
 
-    fn upload(&self, array: &Bound<'_, PyAny>) -> PyResult<Storage> {
-        let (py, gpu) = (array.py(), self.gpu);
-        host::read(array, |spec, bytes| {
-            ensure!(
-                spec.dtype.size() >= 4,
-                Type,
-                "expected elements of whole words, got {}",
-                spec.dtype
-            );
-            call(py, || gpu.upload(bytes)).map(Storage)
-        })
+    fn upload(&self, py: Python<'_>, arrays: Vec<Bound<'_, PyAny>>) -> PyResult<Vec<Storage>> {
+        let blocks = host::read_all(&arrays, |arrays| {
+            for (spec, _) in &arrays {
+                ensure!(
+                    spec.dtype.size() >= 4,
+                    Type,
+                    "expected elements of whole words, got {}",
+                    spec.dtype
+                );
+            }
+            let bytes: Vec<_> = arrays.into_iter().map(|(_, bytes)| bytes).collect();
+            call(py, || self.gpu.upload(&bytes))
+        })?;
+        Ok(blocks.into_iter().map(Storage).collect())
     }
 
-    /// Reads an array of `spec`, which starts `offset` elements into the storage.
+    /// Reads an array of each spec, which starts that many elements into its storage.
     fn download<'py>(
         &self,
-        storage: &Storage,
-        offset: u32,
-        spec: &Bound<'py, PyAny>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        let (py, gpu, block) = (spec.py(), self.gpu, &storage.0);
-        let spec = parse::spec(spec)?;
-        let start = u64::from(offset) * spec.dtype.size() as u64;
-        host::create(py, &spec, |bytes| {
-            let inside =
-                block.holds(gpu, if bytes.is_empty() { 0 } else { start + bytes.len() as u64 });
-            ensure!(
-                spec.dtype.size() >= 4 && inside,
-                Value,
-                "expected a buffer of this device that holds {spec} at {offset}"
-            );
-            call(py, || gpu.work()?.download(block.buffer(), start, bytes))
+        py: Python<'py>,
+        wanted: Vec<(Bound<'py, Storage>, u32, Bound<'py, PyAny>)>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let specs = wanted.iter().map(|(_, _, spec)| parse::spec(spec));
+        let specs = specs.collect::<std::result::Result<Vec<_>, _>>()?;
+        host::create_all(py, &specs, |arrays| {
+            let mut parts = Vec::new();
+            for (((storage, offset, _), spec), bytes) in wanted.iter().zip(&specs).zip(arrays) {
+                let (block, start) =
+                    (&storage.get().0, u64::from(*offset) * spec.dtype.size() as u64);
+                let end = if bytes.is_empty() { 0 } else { start + bytes.len() as u64 };
+                ensure!(
+                    spec.dtype.size() >= 4 && block.holds(self.gpu, end),
+                    Value,
+                    "expected a buffer of this device that holds {spec} at {offset}"
+                );
+                parts.push((block, start, bytes));
+            }
+            call(py, || self.gpu.download(parts))
         })
     }
 
@@ -189,6 +197,7 @@ impl Device {
         py: Python<'_>,
         sizes: Vec<u64>,
         inputs: usize,
+        overwritten: Vec<usize>,
         outputs: Vec<usize>,
         launches: Vec<LaunchTuple<'_>>,
     ) -> PyResult<Schedule> {
@@ -201,7 +210,7 @@ impl Device {
         };
         let launches = launches.into_iter().map(launch).collect();
         Ok(Schedule(call(py, || {
-            schedule::Schedule::new(self.gpu, sizes, inputs, outputs, launches)
+            schedule::Schedule::new(self.gpu, sizes, inputs, overwritten, outputs, launches)
         })?))
     }
 
@@ -218,9 +227,11 @@ impl Schedule {
         py: Python<'_>,
         inputs: Vec<Bound<'_, Storage>>,
         flush: bool,
+        report: Option<&Storage>,
     ) -> PyResult<(Vec<Storage>, Option<Fault>)> {
         let blocks: Vec<_> = inputs.iter().map(|storage| &storage.get().0).collect();
-        let (outputs, fault) = call(py, || self.0.run(&blocks, flush))?;
+        let (outputs, fault) =
+            call(py, || self.0.run(&blocks, flush, report.map(|storage| &storage.0)))?;
         Ok((outputs.into_iter().map(Storage).collect(), fault))
     }
 

@@ -7,15 +7,20 @@ use std::sync::Mutex;
 use tynx_burn::{Result, bail, ensure};
 use wgpu::BufferUsages;
 
+use crate::dispatch::Dispatch;
 use crate::gpu::{Block, FAULT_BYTES, Gpu, Work};
 use crate::kernel::Kernel;
-use crate::stream::{Dispatch, Stream};
+use crate::stream::Stream;
 use crate::timing::time_each;
+use crate::transfer::Part;
 use crate::waiting::lock;
 
 /// How many blocks each slot, and bind groups each launch, remembers. A training step's results are
 /// the next step's inputs, so its buffers alternate.
 const REMEMBERED: usize = 6;
+/// A run that waits for its faults also reads this many outputs, of as few bytes as a fault has:
+/// a token or a loss is about to be asked for.
+const READ_ALONG: usize = 4;
 
 pub struct Launch {
     pub kernel: Kernel,
@@ -35,6 +40,8 @@ pub struct Schedule {
     /// The bytes of each slot. The inputs come first.
     sizes: Vec<u64>,
     inputs: usize,
+    /// The inputs that it writes to.
+    overwritten: Vec<usize>,
     outputs: Vec<usize>,
     /// Each with the offset of its parameters.
     launches: Vec<(Launch, u64)>,
@@ -54,6 +61,7 @@ impl Schedule {
         gpu: &'static Gpu,
         sizes: Vec<u64>,
         inputs: usize,
+        overwritten: Vec<usize>,
         outputs: Vec<usize>,
         launches: Vec<Launch>,
     ) -> Result<Self> {
@@ -64,11 +72,19 @@ impl Schedule {
             Value,
             "an output is not a slot of its own"
         );
+        ensure!(
+            overwritten.iter().all(|&slot| slot < inputs),
+            Value,
+            "only inputs are overwritten"
+        );
         let alignment = gpu.driver.limits.min_uniform_buffer_offset_alignment as usize;
         let (mut bytes, mut offsets) = (Vec::new(), Vec::new());
         for launch in &launches {
             let valid = |(slot, &written): (&Option<usize>, &bool)| {
-                slot.is_none_or(|slot| own.contains(&slot) || slot < inputs && !written)
+                slot.is_none_or(|slot| {
+                    own.contains(&slot)
+                        || slot < inputs && (!written || overwritten.contains(&slot))
+                })
             };
             ensure!(
                 launch.slots.len() == launch.kernel.writes.len()
@@ -100,22 +116,27 @@ impl Schedule {
             gpu,
             sizes,
             inputs,
+            overwritten,
             outputs,
             parameters,
         })
     }
 
-    fn bind(&self, launch: &Launch, offset: u64, blocks: &[&Block]) -> Result<wgpu::BindGroup> {
+    fn bind(
+        &self,
+        launch: &Launch,
+        offset: u64,
+        blocks: &[&Block],
+        faults: &wgpu::Buffer,
+    ) -> Result<wgpu::BindGroup> {
         let size = NonZeroU64::new(4 * launch.parameters.len() as u64);
         let uniform = wgpu::BindingResource::Buffer(wgpu::BufferBinding {
             buffer: &self.parameters,
             offset,
             size,
         });
-        let buffers = launch
-            .slots
-            .iter()
-            .map(|slot| slot.map_or(&self.gpu.fault, |slot| blocks[slot].buffer()));
+        let buffers =
+            launch.slots.iter().map(|slot| slot.map_or(faults, |slot| blocks[slot].buffer()));
         let entries: Vec<_> = (0..)
             .zip([uniform].into_iter().chain(buffers.map(wgpu::Buffer::as_entire_binding)))
             .map(|(binding, resource)| wgpu::BindGroupEntry { binding, resource })
@@ -132,14 +153,19 @@ impl Schedule {
         }
     }
 
-    /// Allocates the slots and hands each launch to `emit`, which says what submission it is in.
-    /// Returns the slots after the inputs.
+    /// Allocates the slots after the inputs, and binds each launch.
     fn record(
         &self,
         stream: &mut Stream,
         inputs: &[&Block],
-        mut emit: impl FnMut(&mut Stream, Dispatch) -> Result<u64>,
-    ) -> Result<Vec<Block>> {
+        report: Option<&Block>,
+    ) -> Result<(Vec<Block>, Vec<Dispatch>)> {
+        ensure!(
+            report.is_none_or(|block| block.holds(self.gpu, FAULT_BYTES)),
+            Value,
+            "expected a buffer of this device for the faults"
+        );
+        let faults = report.map_or(&self.gpu.fault, Block::buffer);
         let fits = |(block, &size): (&&Block, &u64)| block.holds(self.gpu, size);
         ensure!(
             inputs.len() == self.inputs && inputs.iter().zip(&self.sizes).all(fits),
@@ -158,13 +184,14 @@ impl Schedule {
             own.push(block);
         }
         let blocks: Vec<&Block> = inputs.iter().copied().chain(&own).collect();
+        let mut dispatches = Vec::with_capacity(self.launches.len());
         for ((launch, offset), known) in self.launches.iter().zip(&mut history.bindings) {
-            let used = || launch.slots.iter().flatten().map(|&slot| blocks[slot]);
-            let ids = || used().map(|block| block.id());
+            let id = |slot: &Option<usize>| slot.map(|slot| blocks[slot]).or(report).map(Block::id);
+            let ids = || launch.slots.iter().map(|slot| id(slot).unwrap_or(0));
             let bindings = match known.iter().find(|(key, _)| ids().eq(key.iter().copied())) {
                 Some((_, bindings)) => bindings.clone(),
                 None => {
-                    let bindings = self.bind(launch, *offset, &blocks)?;
+                    let bindings = self.bind(launch, *offset, &blocks, faults)?;
                     known.truncate(REMEMBERED - 1);
                     known.push_front((ids().collect(), bindings.clone()));
                     bindings
@@ -172,19 +199,31 @@ impl Schedule {
             };
             let Launch { kernel, grid, seconds, .. } = launch;
             let pipeline = kernel.pipeline.clone();
-            let batch =
-                emit(stream, Dispatch { pipeline, bindings, grid: *grid, seconds: *seconds })?;
-            used().for_each(|block| block.mark_used(batch));
+            dispatches.push(Dispatch { pipeline, bindings, grid: *grid, seconds: *seconds });
         }
-        Ok(own)
+        self.overwritten.iter().for_each(|&slot| lock(&inputs[slot].on_host).clear());
+        Ok((own, dispatches))
     }
 
     /// Waits for the launches that were recorded, if any of them can fail, and clears their report.
-    fn take_fault(&self, work: &mut Work) -> Result<Option<Fault>> {
-        let mut bytes = [0; FAULT_BYTES as usize];
-        if self.can_fault {
-            work.download(&self.gpu.fault, 0, &mut bytes)?;
+    fn take_fault(&self, work: &mut Work, own: &[Block]) -> Result<Option<Fault>> {
+        if !self.can_fault {
+            return Ok(None);
         }
+        let small = self.outputs.iter().filter(|&&slot| self.sizes[slot] <= FAULT_BYTES);
+        let mut along: Vec<_> = small
+            .map(|&slot| (&own[slot - self.inputs], [0; FAULT_BYTES as usize]))
+            .take(READ_ALONG)
+            .collect();
+        let mut bytes = [0; FAULT_BYTES as usize];
+        let others = along.iter_mut().map(|(block, bytes)| (block.buffer(), bytes));
+        let parts = others.chain([(&self.gpu.fault, &mut bytes)]);
+        work.download(
+            parts
+                .map(|(buffer, bytes)| Part { buffer, offset: 0, bytes: &mut bytes[..] })
+                .collect(),
+        )?;
+        along.into_iter().for_each(|(block, bytes)| *lock(&block.on_host) = bytes.into());
         let word = |position: usize| u32::from_le_bytes(bytes.as_chunks().0[position]);
         if word(0) == 0 {
             return Ok(None);
@@ -194,25 +233,36 @@ impl Schedule {
     }
 
     /// Queues the launches. The stream stays locked until a fault is read, so it is this run's own.
-    pub fn run(&self, inputs: &[&Block], flush: bool) -> Result<(Vec<Block>, Option<Fault>)> {
+    ///
+    /// Given a `report`, faults go there instead, for the caller to read, and nothing waits.
+    pub fn run(
+        &self,
+        inputs: &[&Block],
+        flush: bool,
+        report: Option<&Block>,
+    ) -> Result<(Vec<Block>, Option<Fault>)> {
         let work = &mut *self.gpu.work()?;
-        let own = self.record(&mut work.stream, inputs, Stream::push);
-        let fault = self.take_fault(work)?;
+        let (own, dispatches) = self.record(&mut work.stream, inputs, report)?;
+        work.stream.push_all(dispatches)?;
+        inputs
+            .iter()
+            .copied()
+            .chain(&own)
+            .chain(report)
+            .for_each(|block| block.mark_used(work.stream.batch()));
+        let fault = if report.is_some() { None } else { self.take_fault(work, &own)? };
         if flush {
             work.stream.flush()?;
         }
-        let mut own: Vec<_> = own?.into_iter().map(Some).collect();
+        let mut own: Vec<_> = own.into_iter().map(Some).collect();
         let outputs = self.outputs.iter().filter_map(|slot| own[slot - self.inputs].take());
         Ok((outputs.collect(), fault))
     }
 
     /// Runs the launches and returns the seconds that each took.
     pub fn profile(&self, inputs: &[&Block]) -> Result<(Vec<f64>, Option<Fault>)> {
-        let (work, mut dispatches) = (&mut *self.gpu.work()?, Vec::new());
-        let _own = self.record(&mut work.stream, inputs, |stream, dispatch| {
-            dispatches.push(dispatch);
-            Ok(stream.batch())
-        })?;
-        Ok((time_each(work, dispatches)?, self.take_fault(work)?))
+        let work = &mut *self.gpu.work()?;
+        let (own, dispatches) = self.record(&mut work.stream, inputs, None)?;
+        Ok((time_each(work, dispatches)?, self.take_fault(work, &own)?))
     }
 }

@@ -5,7 +5,9 @@ use std::collections::VecDeque;
 use tynx_burn::{Result, ensure};
 
 use crate::audit::Audit;
+use crate::dispatch::{Dispatch, encode_pass};
 use crate::driver::Driver;
+use crate::repeats::Repeats;
 
 /// Dispatches per submission: the GPU starts on one batch while the next is encoded.
 const BATCH: usize = 48;
@@ -14,24 +16,11 @@ pub const BATCH_SECONDS: f32 = 0.1;
 /// Submissions that may be in flight before the host waits.
 const DEPTH: usize = 64;
 
-pub struct Dispatch {
-    pub pipeline: wgpu::ComputePipeline,
-    pub bindings: wgpu::BindGroup,
-    pub grid: [u32; 3],
-    /// An estimate, which errs on the long side.
-    pub seconds: f32,
-}
-
-impl Dispatch {
-    pub fn encode(&self, pass: &mut wgpu::ComputePass<'_>) {
-        pass.set_pipeline(&self.pipeline);
-        pass.set_bind_group(0, &self.bindings, &[]);
-        pass.dispatch_workgroups(self.grid[0], self.grid[1], self.grid[2]);
-    }
-}
-
 pub struct Stream {
     pub driver: &'static Driver,
+    /// A run that was encoded ahead. It comes before `pending`.
+    encoded: Option<wgpu::CommandBuffer>,
+    repeats: Repeats,
     pending: Vec<Dispatch>,
     pending_seconds: f32,
     in_flight: VecDeque<wgpu::SubmissionIndex>,
@@ -45,6 +34,8 @@ impl Stream {
     pub fn new(driver: &'static Driver, audited: bool) -> Result<Self> {
         Ok(Self {
             driver,
+            encoded: None,
+            repeats: Repeats::default(),
             pending: Vec::new(),
             pending_seconds: 0.0,
             in_flight: VecDeque::new(),
@@ -59,14 +50,33 @@ impl Stream {
         self.batch
     }
 
-    /// Queues a dispatch, and returns the number of the submission that it belongs to.
-    pub fn push(&mut self, dispatch: Dispatch) -> Result<u64> {
+    pub fn push(&mut self, dispatch: Dispatch) -> Result<()> {
         if self.pending.len() >= BATCH || self.pending_seconds + dispatch.seconds > BATCH_SECONDS {
-            self.flush()?;
+            self.send_pending()?;
         }
         self.pending_seconds += dispatch.seconds;
         self.pending.push(dispatch);
-        Ok(self.batch)
+        Ok(())
+    }
+
+    /// Queues a schedule's dispatches, as one submission if they have been encoded ahead.
+    pub fn push_all(&mut self, run: Vec<Dispatch>) -> Result<()> {
+        let seconds: f32 = run.iter().map(|dispatch| dispatch.seconds).sum();
+        // An audit counts only the command buffers that it ends.
+        let may_repeat = seconds <= BATCH_SECONDS && self.audit.is_none();
+        match may_repeat.then(|| self.repeats.take(&run)).flatten() {
+            Some(commands) => {
+                self.send_pending()?;
+                (self.encoded, self.pending_seconds) = (Some(commands), seconds);
+                Ok(())
+            }
+            None => run.into_iter().try_for_each(|dispatch| self.push(dispatch)),
+        }
+    }
+
+    /// Must come before any buffer is destroyed, since a run that binds it cannot be encoded.
+    pub fn forget_runs(&mut self) {
+        self.repeats = Repeats::default();
     }
 
     /// Writes a few bytes at the start of a buffer, ahead of the pending dispatches.
@@ -80,9 +90,9 @@ impl Stream {
     fn encode(&mut self, then: impl FnOnce(&mut wgpu::CommandEncoder)) -> wgpu::CommandBuffer {
         let mut encoder = self.driver.device.create_command_encoder(&Default::default());
         if !self.pending.is_empty() || self.audit.is_some() {
-            let mut pass = encoder.begin_compute_pass(&Default::default());
-            self.pending.drain(..).for_each(|dispatch| dispatch.encode(&mut pass));
-            self.audit.iter_mut().for_each(|audit| audit.count(&mut pass));
+            encode_pass(&mut encoder, &std::mem::take(&mut self.pending), |pass| {
+                self.audit.iter_mut().for_each(|audit| audit.count(pass));
+            });
         }
         self.pending_seconds = 0.0;
         then(&mut encoder);
@@ -95,7 +105,17 @@ impl Stream {
         &mut self,
         then: impl FnOnce(&mut wgpu::CommandEncoder),
     ) -> Result<wgpu::SubmissionIndex> {
-        let index = self.driver.queue.submit([self.encode(then)]);
+        let index = self.send(then)?;
+        self.repeats.prepare(&self.driver.device);
+        Ok(index)
+    }
+
+    fn send(
+        &mut self,
+        then: impl FnOnce(&mut wgpu::CommandEncoder),
+    ) -> Result<wgpu::SubmissionIndex> {
+        let commands = self.encoded.take().into_iter().chain([self.encode(then)]);
+        let index = self.driver.queue.submit(commands);
         self.batch += 1;
         self.writes = 0;
         self.in_flight.push_back(index.clone());
@@ -110,8 +130,16 @@ impl Stream {
         drop(self.encode(|_| ()));
     }
 
+    fn is_pending(&self) -> bool {
+        self.encoded.is_some() || !self.pending.is_empty()
+    }
+
+    fn send_pending(&mut self) -> Result<()> {
+        if self.is_pending() { self.send(|_| ()).map(drop) } else { Ok(()) }
+    }
+
     pub fn flush(&mut self) -> Result<()> {
-        if self.pending.is_empty() { Ok(()) } else { self.submit(|_| ()).map(drop) }
+        if self.is_pending() { self.submit(|_| ()).map(drop) } else { Ok(()) }
     }
 
     /// Fails if a submission so far is known not to have finished.

@@ -5,8 +5,10 @@ use std::time::Instant;
 use tynx_burn::Result;
 use wgpu::BufferUsages;
 
+use crate::dispatch::Dispatch;
 use crate::gpu::Work;
-use crate::stream::{BATCH_SECONDS, Dispatch};
+use crate::stream::BATCH_SECONDS;
+use crate::transfer::Part;
 
 /// Timed passes per submission. On Metal each takes two command buffers, and wgpu gives the device
 /// up when 4,096 of those are outstanding.
@@ -58,7 +60,7 @@ fn time_on_device(work: &mut Work, dispatches: &[Dispatch]) -> Result<Vec<f64>> 
         }
         encoder.resolve_query_set(query_set, 0..count, &resolved, 0);
     })?;
-    work.download(&resolved, 0, &mut bytes)?;
+    work.download(vec![Part { buffer: &resolved, offset: 0, bytes: &mut bytes }])?;
     let ticks: Vec<u64> = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
     let tick = f64::from(driver.queue.get_timestamp_period()) * 1e-9;
     // A pass may start before the one ahead of it has drained, so count from that one's end.

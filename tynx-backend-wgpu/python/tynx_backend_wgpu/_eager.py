@@ -29,6 +29,28 @@ def _as_words(array: NDArray[Any]) -> NDArray[np.uint32]:
     return (np.pad(flat, (0, -flat.size % 4)) if flat.size % 4 else flat).view(np.uint32)
 
 
+def _span(layout: Layout) -> tuple[int, Spec]:
+    """Where a dense array starts in its storage, and what to read from there."""
+    if not layout.packing:
+        return layout.offset, Spec(layout.shape, FORMS[layout.dtype].held_as)
+    count, per_word = math.prod(layout.shape), 4 // PACKINGS[layout.packing].itemsize
+    first, skipped = divmod(layout.offset, per_word) if count else (0, 0)
+    return first, Spec((-(-(skipped + count) // per_word),), "uint32")
+
+
+def _unpacked(held: NDArray[Any], layout: Layout) -> NDArray[Any]:
+    if layout.packing:
+        skipped = layout.offset % (4 // PACKINGS[layout.packing].itemsize)
+        held = held.view(layout.packing)[skipped:][: math.prod(layout.shape)].reshape(layout.shape)
+    return held.astype(layout.dtype, copy=False)
+
+
+@functools.cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy takes microseconds to make it."""
+    return dtype.name
+
+
 class EagerBackend:
     contract_version = 1
 
@@ -37,12 +59,13 @@ class EagerBackend:
         self._eager_plan = functools.lru_cache(_MAX_EAGER_PLANS)(self._plan_primitive)
         self._copy_plan = functools.lru_cache(_MAX_EAGER_PLANS)(self._plan_copy)
 
-    @property
+    @functools.cached_property
     def dtypes(self) -> frozenset[str]:
         return frozenset(FORMS) - ({"float64"} - self.adapter.features)
 
-    def from_numpy(self, array: NDArray[Any]) -> Buffer:
-        dtype = array.dtype.name
+    def _held(self, array: NDArray[Any]) -> tuple[NDArray[Any], Layout]:
+        """An array's elements as the GPU holds them."""
+        dtype = _name_of(array.dtype)
         if dtype not in self.dtypes:
             raise TypeError(f"from_numpy: this adapter has no {dtype}")
         if array.size > MAX_ELEMENTS:
@@ -50,23 +73,31 @@ class EagerBackend:
         packs = dtype in PACKINGS and (dtype != "float16" or dtype in self.adapter.features)
         held = _as_words(array) if packs else array.astype(FORMS[dtype].held_as, copy=False)
         strides = values.dense_strides(array.shape)
-        layout = Layout(array.shape, dtype, 0, strides, dtype if packs else "")
-        words = words_of(array.item(), dtype) if array.size == 1 else ()
-        return Buffer(self.device.upload(held), layout, words)
+        return held, Layout(array.shape, dtype, 0, strides, dtype if packs else "")
+
+    def upload(self, arrays: Sequence[NDArray[Any]]) -> list[Buffer]:
+        held = list(map(self._held, arrays))
+        storages = self.device.upload([elements for elements, _ in held])
+        return [
+            Buffer(storage, layout) for storage, (_, layout) in zip(storages, held, strict=True)
+        ]
+
+    def from_numpy(self, array: NDArray[Any]) -> Buffer:
+        [buffer] = self.upload([array])
+        if array.size == 1:
+            buffer.words = words_of(array.item(), buffer.layout.dtype)
+        return buffer
+
+    def download(self, buffers: Sequence[Buffer]) -> list[NDArray[Any]]:
+        dense = [
+            x if x.layout.strides == values.dense_strides(x.layout.shape) else self.copy(x)
+            for x in buffers
+        ]
+        held = self.device.download([(x.storage, *_span(x.layout)) for x in dense])
+        return [_unpacked(array, x.layout) for array, x in zip(held, dense, strict=True)]
 
     def to_numpy(self, buffer: Buffer) -> NDArray[Any]:
-        if buffer.layout.strides != values.dense_strides(buffer.layout.shape):
-            buffer = self.copy(buffer)
-        shape, dtype, offset, _, packing = buffer.layout
-        if packing:
-            count, per_word = math.prod(shape), 4 // PACKINGS[packing].itemsize
-            first, skipped = divmod(offset, per_word) if count else (0, 0)
-            spec = ((-(-(skipped + count) // per_word),), "uint32")
-            words = self.device.download(buffer.storage, first, spec)
-            array = words.view(packing)[skipped : skipped + count].reshape(shape)
-        else:
-            array = self.device.download(buffer.storage, offset, (shape, FORMS[dtype].held_as))
-        return array.astype(dtype, copy=False)
+        return self.download([buffer])[0]
 
     def _plan_copy(self, layout: Layout) -> Plan:
         planner, load = Planner(self.adapter), layout.load()

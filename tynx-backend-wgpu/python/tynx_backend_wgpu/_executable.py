@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import functools
+import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from tynx.backend import Graph, Interpreter, Node, check_wiring
 
 from . import _native
 from . import _values as values
+from ._bound import Bound
 from ._eager import EagerBackend
 from ._plan import Buffer, Layout, Plan, lower_graph
 from ._planner import Planner
-from ._values import Term, Value
+from ._values import Shape, Term, Value
 
 _MAX_PLANS = 8
 
@@ -42,11 +46,19 @@ def _is_whole(layout: Layout) -> bool:
     return layout.offset == 0 and (values.is_row_major(in_memory_order) or 0 in layout.shape)
 
 
+def _holders(buffer: Buffer) -> int:
+    return sys.getrefcount(buffer.storage)
+
+
+_ALONE = _holders(Buffer(cast(_native.Storage, object()), Layout((), "", 0, (), "")))
+"""Measured, because it differs between Python versions."""
+
+
 class Executable:
     """A graph, planned for the way in which its inputs are laid out.
 
-    It never overwrites an input, and waits for its checks before it returns. So a run that fails
-    changes nothing.
+    It waits for its checks before it returns, and overwrites a donated input only once they have
+    all passed. So a run that fails changes nothing.
     """
 
     def __init__(
@@ -62,7 +74,8 @@ class Executable:
         self._backend, self._graph, self._family = backend, graph, family
         self._constants = {i: buffer for i, buffer in graph.constants.items() if not buffer.words}
         self._storages = [buffer.storage for buffer in self._constants.values()]
-        self._plans: dict[tuple[Layout, ...], Plan] = {}
+        self._plans: dict[tuple[tuple[Layout, ...], Shape], Plan] = {}
+        """By the inputs' layouts, and the positions of those that may be overwritten."""
         self._half = graph.precision == "float16"
         self._plans_at_once = self._half or len(graph.nodes) == 1
         self._runs = 0
@@ -85,7 +98,15 @@ class Executable:
                 f"the graph's {what} is {dtype}{list(shape)}, and got {got.dtype}{list(got.shape)}"
             )
 
-    def _plan(self, layouts: Sequence[Layout]) -> Plan:
+    @functools.cached_property
+    def _scatter_targets(self) -> set[int]:
+        """The positions of the inputs that nothing reads but one scatter into them."""
+        graph = self._graph
+        uses = Counter([*graph.outputs, *(i for node in graph.nodes for i in node.inputs)])
+        targets = {node.inputs[0] for node in graph.nodes if node.primitive == "scatter"}
+        return {at for at, index in enumerate(graph.inputs) if index in targets and uses[index] == 1}
+
+    def _plan(self, layouts: Sequence[Layout], spent: Shape) -> Plan:
         self._check(layouts)
         graph, planner = self._graph, Planner(self._backend.adapter, self._half)
         indices = [*graph.inputs, *self._constants]
@@ -96,7 +117,10 @@ class Executable:
             if buffer.words
         }
         known.update(zip(indices, loads, strict=True))
+        planner.spent = {loads[position] for position in spent}
         results = lower_graph(planner, known, graph.nodes, graph.outputs)
+        if planner.checks_after_overwriting():
+            return self._plan(layouts, ())
         for index, value in known.items():
             self._check_declared(index, value)
         planner.primitive, planner.label = "pointwise", ""
@@ -106,18 +130,23 @@ class Executable:
             self._backend.kernels, planner, loads, results, stable, self._specialise, self._flush
         )
 
-    def _ready(self, inputs: Sequence[Buffer]) -> tuple[Plan, list[_native.Storage]]:
-        plan = self._plans.get(tuple([x.layout for x in inputs]))
+    def _ready(
+        self, inputs: Sequence[Buffer], donated: Sequence[int] = ()
+    ) -> tuple[Plan, list[_native.Storage]]:
+        spent = tuple(
+            [i for i in donated if i in self._scatter_targets and _holders(inputs[i]) == _ALONE]
+        )
+        plan = self._plans.get((tuple([x.layout for x in inputs]), spent))
         if plan is None:
             # Slices are copied, or each minibatch cut from a data set would need its own plan.
             if self._specialise:
                 inputs = [x if _is_whole(x.layout) else self._backend.copy(x) for x in inputs]
-            layouts = tuple(x.layout for x in inputs)
-            plan = self._plans.get(layouts)
+            key = tuple(x.layout for x in inputs), spent
+            plan = self._plans.get(key)
             if plan is None:
-                plan = self._plan(layouts)
+                plan = self._plan(*key)
                 recent = list(self._plans.items())[1 - _MAX_PLANS :]
-                self._plans = dict([*recent, (layouts, plan)])
+                self._plans = dict([*recent, (key, plan)])
         return plan, [x.storage for x in inputs] + self._storages
 
     def _node_by_node(self, inputs: Sequence[Buffer]) -> list[Buffer]:
@@ -130,14 +159,19 @@ class Executable:
 
         return Interpreter(self._graph, self._backend).watch(inputs, check)
 
-    def run(self, inputs: Sequence[Buffer], donated: Sequence[int], /) -> Sequence[Buffer]:
+    def run(self, inputs: Sequence[Buffer], donated: Sequence[int], /, report: _native.Storage | None = None) -> Sequence[Buffer]:
         self._runs += 1
         if not (self._plans or self._plans_at_once) and (
             self._family is None or self._runs <= self._family.patience
         ):
             return self._node_by_node(inputs)
-        plan, storages = self._ready(inputs)
-        return plan.run(storages)
+        plan, storages = self._ready(inputs, donated)
+        return plan.run(storages, report)
+
+    def bind(self, last_inputs: Sequence[Buffer]) -> Bound:
+        graph = self._graph
+        specs = [graph.values[i] for i in graph.inputs[: len(graph.inputs) - len(last_inputs)]]
+        return Bound(self._backend, self.run, specs, last_inputs)
 
     def resized(self, sizes: Sequence[int]) -> Executable | None:
         """A graph without sizes has only itself to give."""

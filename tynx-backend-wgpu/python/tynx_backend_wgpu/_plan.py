@@ -179,10 +179,11 @@ class Plan:
             self._prepared = (sources, prepared)
         return storages + prepared
 
-    def run(self, storages: list[_native.Storage]) -> list[Buffer]:
+    def run(self, storages: list[_native.Storage], report: _native.Storage | None = None) -> list[Buffer]:
+        """With a `report`, a failed check does not raise: it sets the first word of that."""
         storages = self._with_prepared(storages)
         if self._main is not None:
-            storages = storages + self._main.run(storages, self._flush)
+            storages = storages + self._main.run(storages, self._flush, report)
         return [Buffer(storages[position], layout) for position, layout in self._results]
 
     def profile(self, storages: list[_native.Storage]) -> list[tuple[str, str, float, float]]:

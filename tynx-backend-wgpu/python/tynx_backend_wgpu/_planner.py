@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -68,6 +69,10 @@ class Planner:
         """Leaves a binding for the result and one for faults."""
         self.checked_indices: dict[tuple[Value, int], Load] = {}
         """By the size of their axis. A decoder's layers all write their caches at one place."""
+        self.spent: set[Load] = set()
+        """Inputs that their one reader may overwrite."""
+        self.overwritten: set[Slot | None] = set()
+        self._bounds: dict[Slot | None, int] = {}
         self._stored: dict[tuple[Value, Shape], Load] = {}
         self._aligned: dict[tuple[Value, bool], Load] = {}
         self._halves: dict[Slot, Slot | None] = {}
@@ -99,6 +104,28 @@ class Planner:
         self.faults.append(Fault(error, f"{self.where}: {message}"))
         return values.constant(len(self.faults) - 1, "uint32", shape)
 
+    def checks_after_overwriting(self) -> bool:
+        """Whether a run could fail when it has already changed an input."""
+        later = itertools.dropwhile(lambda step: step.scattered not in self.overwritten, self.steps)
+        return any(step.checks for step in later)
+
+    def below(self, positions: Value, limit: int) -> Value:
+        """Note that all of a kernel's result is less than `limit`, and so needs no check."""
+        if isinstance(positions, Load) and positions.slot:
+            self._bounds[positions.slot] = limit
+        return positions
+
+    def limit_of(self, value: Value) -> float:
+        """A number that integers are known to lie below, while none is negative."""
+        if isinstance(value, Term):
+            is_widened = value.code == _scalars.cast_template("uint32", "int64")
+            return self.limit_of(value.args[0]) if is_widened else math.inf
+        if value.guards:
+            return math.inf
+        if value.slot is None:
+            return value.address.bounds(value.shape)[1] + 1
+        return self._bounds.get(value.slot, math.inf)
+
     def store(self, *stores: tuple[Value, Value], checks: bool = False, name: str = "") -> None:
         """Write values of one shape to their targets, walking the first target in memory order."""
         if size := math.prod(stores[0][0].shape):
@@ -119,6 +146,8 @@ class Planner:
             self._stored[value, order] = self.target(value, order, values.is_half(value))
             name = "pointwise" if isinstance(value, Term) else "copy"
             self.store((self._stored[value, order], value), name=name)
+            if value.dtype == "int64" and (limit := self.limit_of(value)) < math.inf:
+                self.below(self._stored[value, order], int(limit))
         return self._stored[value, order]
 
     def plain(self, value: Value) -> Load:

@@ -12,9 +12,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tynx.backend import Graph, Node, Size, Spec, check_wiring
 from tynx.extend.primitives import PRIMITIVES
 
+from . import _native
+from ._bound import Bound
 from ._eager import EagerBackend
 from ._executable import Executable, Family
 from ._plan import Buffer, result_specs
@@ -42,9 +46,13 @@ def _filled(item: Any, sizes: Sequence[Any]) -> Any:
     return sizes[item.position] if isinstance(item, Size) else item
 
 
+def _spec_at(spec: Spec, sizes: Sequence[Any]) -> Spec:
+    return Spec(_filled(tuple(spec.shape), sizes), spec.dtype)
+
+
 def _at(graph: Graph, sizes: Sequence[Any]) -> Graph:
     """The graph with each `Size` replaced."""
-    specs = [Spec(_filled(tuple(shape), sizes), dtype) for shape, dtype in graph.values]
+    specs = [_spec_at(spec, sizes) for spec in graph.values]
     nodes = [
         node._replace(settings={name: _filled(x, sizes) for name, x in node.settings.items()})
         for node in graph.nodes
@@ -63,15 +71,23 @@ def _stages(graph: Graph) -> list[tuple[bool, list[Node]]]:
     """The nodes in as few runs as can be, each with whether they have sizes."""
     sized = [_varies(tuple(spec.shape)) for spec in graph.values]
     made: dict[int, int] = {}
-    stages: defaultdict[int, list[Node]] = defaultdict(list)
+    earliest = []
     for node in graph.nodes:
         varies = any(sized[i] for i in (*node.inputs, *node.outputs))
         varies = varies or _varies(tuple(node.settings.values()))
         stage = max((made.get(index, 0) for index in node.inputs), default=0)
         stage += stage % 2 != varies
-        stages[stage].append(node)
+        earliest.append(stage)
         made.update(dict.fromkeys(node.outputs, stage))
-    return [(bool(stage % 2), stages[stage]) for stage in sorted(stages)]
+    # A node with sizes joins its first reader, so that the first layer is cut like the others.
+    needed: dict[int, int] = {}
+    stages: defaultdict[int, list[Node]] = defaultdict(list)
+    for node, stage in zip(reversed(graph.nodes), reversed(earliest), strict=True):
+        first = min((needed[index] for index in node.outputs if index in needed), default=stage)
+        stage = first if stage % 2 and first % 2 else stage
+        stages[stage].append(node)
+        needed.update({index: min(needed.get(index, stage), stage) for index in node.inputs})
+    return [(bool(stage % 2), stages[stage][::-1]) for stage in sorted(stages)]
 
 
 class _Cut:
@@ -223,15 +239,31 @@ class Resizable:
             return self._whole.run(inputs, donated)
         if len(inputs) != len(graph.inputs):
             raise ValueError(f"the graph takes {len(graph.inputs)} inputs, and got {len(inputs)}")
+        # One wait serves all the parts. It cannot tell which of them failed, but running again can.
+        report = self._shared.backend.from_numpy(np.zeros(4, np.uint32))
+        results = self._in_parts(cut, inputs, report.storage)
+        has_failed = self._shared.backend.to_numpy(report)[0]
+        return self._in_parts(cut, inputs, None) if has_failed else results
+
+    def _in_parts(
+        self, cut: _Cut, inputs: Sequence[Buffer], report: _native.Storage | None
+    ) -> list[Buffer]:
+        graph = self._shared.graph
         live = dict(zip(graph.inputs, inputs, strict=True))
         live.update(graph.constants)
         for (read, written, work), dead in zip(cut.parts, cut.dead, strict=True):
             operands = [live[index] for index in read]
             runner = self._forms[work] if isinstance(work, int) else work
-            live.update(zip(written, runner.run(operands, ()), strict=True))
+            live.update(zip(written, runner.run(operands, (), report), strict=True))
             for index in dead:
                 del live[index]
         return [live[index] for index in graph.outputs]
+
+    def bind(self, last_inputs: Sequence[Buffer]) -> Bound:
+        graph = self._shared.graph
+        given = graph.inputs[: len(graph.inputs) - len(last_inputs)]
+        specs = [_spec_at(graph.values[index], self._sizes) for index in given]
+        return Bound(self._shared.backend, self.run, specs, last_inputs)
 
     def profile(self, inputs: Sequence[Buffer]) -> list[tuple[str, str, float, float]]:
         return self._whole.profile(inputs)

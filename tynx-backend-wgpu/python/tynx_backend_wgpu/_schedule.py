@@ -121,15 +121,17 @@ class Schedule:
             for part, seconds in timed
         ]
         outputs = range(count, count + len(results))
-        self._native = kernels.device.schedule(sizes, count, outputs, native)
+        scattered = {step.scattered for step in steps}
+        overwritten = [at for at, i in enumerate(self.inputs) if given[i] in scattered]
+        self._native = kernels.device.schedule(sizes, count, overwritten, outputs, native)
 
     def _raise(self, site: int, low: int, high: int) -> NoReturn:
         error, message = self._faults[site]
         value = (high << 32 | low) - (high >> 31 << 64)
         raise error(message.replace("{value}", str(value)))
 
-    def run(self, given: Sequence[_native.Storage], flush: bool) -> list[_native.Storage]:
-        results, fault = self._native.run([given[i] for i in self.inputs], flush)
+    def run(self, given: Sequence[_native.Storage], flush: bool, report: _native.Storage | None = None) -> list[_native.Storage]:
+        results, fault = self._native.run([given[i] for i in self.inputs], flush, report)
         if fault:
             self._raise(*fault)
         return results

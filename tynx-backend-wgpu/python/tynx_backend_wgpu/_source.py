@@ -153,7 +153,7 @@ class Source:
             variables.append(f"<storage, {access}> {name}: array<{element}>")
             slots.append(slot)
             writes.append(written)
-        if "report" in library:
+        if "report" in library or "has_failed" in library:
             variables.append("<storage, read_write> faults: array<atomic<u32>, 4>")
             slots.append(None)
             writes.append(True)

@@ -22,12 +22,38 @@ impl Export {
         read: impl FnOnce(&Self) -> PyResult<T>,
     ) -> PyResult<T> {
         let mut export = Self(ffi::Py_buffer::new());
+        export.fill(array, flags)?;
+        read(&export)
+    }
+
+    /// `with` for several arrays at once.
+    fn with_all<T>(
+        arrays: &[Bound<'_, PyAny>],
+        flags: c_int,
+        read: impl FnOnce(&[Self]) -> PyResult<T>,
+    ) -> PyResult<T> {
+        let mut exports: Vec<_> = arrays.iter().map(|_| Self(ffi::Py_buffer::new())).collect();
+        exports.iter_mut().zip(arrays).try_for_each(|(export, array)| export.fill(array, flags))?;
+        read(&exports)
+    }
+
+    fn fill(&mut self, array: &Bound<'_, PyAny>, flags: c_int) -> PyResult<()> {
         let flags = flags | ffi::PyBUF_C_CONTIGUOUS;
         // SAFETY: `array` is a live object, the thread is attached, and the view is writable.
-        if unsafe { ffi::PyObject_GetBuffer(array.as_ptr(), &mut export.0, flags) } != 0 {
-            return Err(PyErr::fetch(array.py()));
+        match unsafe { ffi::PyObject_GetBuffer(array.as_ptr(), &mut self.0, flags) } {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(array.py())),
         }
-        read(&export)
+    }
+
+    /// # Safety
+    /// The export must be writable, and nothing else may refer to its bytes meanwhile.
+    unsafe fn bytes_mut<'a>(&self) -> &'a mut [u8] {
+        match self.0.len as usize {
+            0 => &mut [],
+            // SAFETY: the export has `len` contiguous bytes, and the caller vouches for the rest.
+            len => unsafe { slice::from_raw_parts_mut(self.0.buf.cast::<u8>(), len) },
+        }
     }
 
     fn bytes(&self) -> &[u8] {
@@ -90,6 +116,18 @@ pub fn read<T>(
 ) -> PyResult<T> {
     Export::with(array, ffi::PyBUF_FORMAT, |export| {
         let copied = export.spec().and_then(|spec| copy(&spec, export.bytes()));
+        Ok(copied.map_err(|error| error.within("from_numpy", ""))?)
+    })
+}
+
+/// `read` for several arrays at once.
+pub fn read_all<T>(
+    arrays: &[Bound<'_, PyAny>],
+    copy: impl FnOnce(Vec<(Spec, &[u8])>) -> Result<T>,
+) -> PyResult<T> {
+    Export::with_all(arrays, ffi::PyBUF_FORMAT, |exports| {
+        let arrays = exports.iter().map(|export| Ok((export.spec()?, export.bytes())));
+        let copied = arrays.collect::<Result<_>>().and_then(copy);
         Ok(copied.map_err(|error| error.within("from_numpy", ""))?)
     })
 }
@@ -212,12 +250,24 @@ pub fn create<'py>(
 ) -> PyResult<Bound<'py, PyAny>> {
     let array = array(py, spec, None)?;
     Export::with(&array, ffi::PyBUF_WRITABLE, |export| {
-        let bytes = match export.0.len as usize {
-            0 => &mut [],
-            // SAFETY: the array is new, so nothing else refers to its `len` contiguous bytes.
-            len => unsafe { slice::from_raw_parts_mut(export.0.buf.cast::<u8>(), len) },
-        };
+        // SAFETY: the array is new, so nothing else refers to it, and `fill` cannot keep its bytes.
+        let bytes = unsafe { export.bytes_mut() };
         Ok(fill(bytes).map_err(|error| error.within("to_numpy", ""))?)
     })?;
     Ok(array)
+}
+
+/// `create` for several arrays at once.
+pub fn create_all<'py>(
+    py: Python<'py>,
+    specs: &[Spec],
+    fill: impl FnOnce(Vec<&mut [u8]>) -> Result<()>,
+) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let arrays = specs.iter().map(|spec| array(py, spec, None)).collect::<PyResult<Vec<_>>>()?;
+    Export::with_all(&arrays, ffi::PyBUF_WRITABLE, |exports| {
+        // SAFETY: each array is new, so nothing else refers to it, and `fill` cannot keep its bytes.
+        let bytes = exports.iter().map(|export| unsafe { export.bytes_mut() });
+        Ok(fill(bytes.collect()).map_err(|error| error.within("to_numpy", ""))?)
+    })?;
+    Ok(arrays)
 }

@@ -6,11 +6,11 @@ import math
 from typing import cast
 
 from .. import _values as values
-from .._dtypes import FORMS
+from .._dtypes import FORMS, packing_of
 from .._planner import Planner, Step, Stores
 from .._scalars import template
 from .._source import Launch, Source
-from .._values import Load, Term, Value
+from .._values import Load, Slot, Term, Value
 from . import ceil_div, consecutive
 from .reduce import reduce_last
 
@@ -129,6 +129,31 @@ def _segment_starts(planner: Planner, indices: Value, order: Value, size: int) -
         return _each(source, math.prod(outer) * (size + 1), body)
 
     return planner.kernel("sort", (*outer, size + 1), "uint32", core, [indices, order])
+
+
+def overwrite(planner: Planner, x: Load, indices: Load, updates: Value, axis: int) -> Load:
+    """Set one element of each line along `axis` in place, unless a check of this run has failed."""
+    fitted, rank = planner.fit(x, indices, updates)[2], len(x.shape)
+    operands = [values.expand(indices, updates.shape), fitted]
+    size, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
+    element = packing_of(x.dtype, cast(Slot, x.slot).packing).element
+
+    def core(source: Source, stores: Stores) -> Launch:
+        index, new = (source.reader(operand, consecutive(rank)) for operand in operands)
+        length, step = source.number(size), source.number(inner)
+        body = f"""
+            if (has_failed()) {{ return; }}
+            let place = (i / {step} * {length} + {index}(i)) * {step} + i % {step};
+            let at = {source.parameter(x.address.offset)} + place;
+            {source.bind(x.slot, element, written=True)}[at] = {element}({new}(i));"""
+        return _each(source, math.prod(updates.shape), body)
+
+    count = math.prod(updates.shape)
+    step = Step("scatter in place", planner.label, count, [], core, [x, *operands], x.slot)
+    planner.steps.append(step)
+    planner.spent.remove(x)  # It is the result now, which may have more readers.
+    planner.overwritten.add(x.slot)
+    return x
 
 
 def scatter(

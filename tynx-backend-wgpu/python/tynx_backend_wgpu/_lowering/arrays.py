@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from .. import _values as values
 from .._dtypes import packing_of
@@ -82,7 +82,7 @@ def _cumsum(planner: Planner, x: Value, axis: int) -> Value:
 
 def _argsort(planner: Planner, x: Value, axis: int, descending: bool) -> Value:
     laid, turn = axis_last(x, axis)
-    positions = order.sorting_order(planner, laid, descending)
+    positions = planner.below(order.sorting_order(planner, laid, descending), x.shape[axis])
     return planner.cast(values.permute(positions, values.inverse(turn)), "int64")
 
 
@@ -96,6 +96,8 @@ def _checked(planner: Planner, indices: Value, size: int) -> Load:
     if (indices, size) in planner.checked_indices:
         return planner.checked_indices[indices, size]
     planner.check_count(size)
+    if planner.limit_of(indices) <= size:
+        return planner.plain(planner.cast(indices, "uint32"))
     site = planner.fault(IndexError, f"index {{value}} is out of range for an axis of size {size}")
     code = "select({0}.x, 0u, report(({0}.y != 0u) | ({0}.x >= {1}), {2}, {0}))"
     term = planner.term(code, "uint32", indices, values.constant(size, "uint32"), site)
@@ -131,6 +133,11 @@ def _take(planner: Planner, x: Value, indices: Value, axis: int) -> Value:
     return look_up(planner, x, placed, axis, shape)
 
 
+def _may_overwrite(planner: Planner, x: Value) -> bool:
+    """Threads cannot write parts of a word apart, nor elements that repeat."""
+    return x in planner.spent and values.is_row_major(x) and x.dtype not in ("int8", "uint8")
+
+
 def _scatter(
     planner: Planner, x: Value, indices: Value, updates: Value, axis: int, reduce: str
 ) -> Value:
@@ -138,6 +145,8 @@ def _scatter(
     if 0 in x.shape or 0 in updates.shape:
         return x
     operation = _OPERATIONS[reduce]
+    if updates.shape[axis] == 1 and not operation and _may_overwrite(planner, x):
+        return order.overwrite(planner, cast(Load, x), checked, updates, axis)
     if updates.shape[axis] == 1:
         # As in the gradient of a loss, which then needs no array of mostly zeros.
         positions = values.counting((x.shape[axis], *[1] * (len(x.shape) - axis - 1)))

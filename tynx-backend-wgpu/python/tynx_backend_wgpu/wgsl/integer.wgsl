@@ -133,6 +133,10 @@ fn report(failed: bool, site: u32, value: vec2<u32>) -> bool {
     return failed;
 }
 
+fn has_failed() -> bool {
+    return atomicLoad(&faults[0]) != 0u;
+}
+
 fn mix_words(words: vec2<u32>, turn: u32) -> vec2<u32> {
     let sum = words.x + words.y;
     return vec2(sum, ((words.y << turn) | (words.y >> (32u - turn))) ^ sum);

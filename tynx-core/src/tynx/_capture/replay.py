@@ -51,6 +51,25 @@ class Replay:
         table += run(self._main, table, ())
         return self._made(table)
 
+    def ends_as(self, state: Sequence[Tensor]) -> bool:
+        """Whether the last results have these tensors' shapes and dtypes."""
+        first = max(len(self._shapes) - len(state), 0)
+        made = zip(self._shapes[first:], self.plan.made_dtypes[first:], strict=True)
+        return list(made) == [(tensor.shape, tensor.dtype) for tensor in state]
+
+    def updating(self, arguments: Sequence[Tensor], count: int) -> list[Tensor]:
+        """`on_tensors`, whose last `count` results go into the last arguments instead."""
+        cells = [tensor._cell for tensor in arguments[len(arguments) - count :]]
+        with committing():
+            table = [*map(_own_buffer, arguments), *self.plan.snapshot(arguments)]
+            with lending(table, list(enumerate(cells, len(arguments) - count))) as donated:
+                table += run(self._main, table, donated)
+                made = self._made(table)
+                for cell in reversed(cells):
+                    rebind(cell, made.pop()._cell.buffer)
+                    cell.version += 1
+        return made
+
     def on_arrays(self, shapes: Sequence[Shape], dtypes: Sequence[Any]) -> ArrayFunction:
         """A frozen, plain plan as a function of C-ordered arrays, which gives None for others."""
         if self._on_arrays is None:

@@ -21,15 +21,17 @@ from tynx._capture.plan import Plan
 from tynx._capture.replay import Replay, inline
 from tynx._capture.shapes import DynamicAxes, ShapePattern
 from tynx._capture.trace import Trace
+from tynx._engine.aliasing import assign
 from tynx._engine.dispatch import settled
 from tynx._engine.state import current, using
 from tynx._engine.tensor import Shape, Tensor
-from tynx._errors import CaptureError
+from tynx._errors import CaptureError, ShapeError
 
 _MAX_RECENT = 8
 
 _shape, _dtype, _kind = attrgetter("shape"), attrgetter("dtype"), attrgetter("dtype", "device")
 _node, _view = attrgetter("_node"), attrgetter("_view")
+_form = attrgetter("shape", "dtype")
 _is_dense = attrgetter("flags.c_contiguous")
 
 
@@ -115,6 +117,26 @@ class Staged:
             tensors = list(map(settled, tensors))
         replay = self._replay(tensors)
         return replay.on_tensors(tensors) if replay is not None and replay.plan.is_plain else None
+
+    def update(self, tensors: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
+        """Call with both, and write the last of the list of results to `state`. Give the others.
+
+        The backend may then change the state's memory in place, if nothing else refers to it.
+        """
+        arguments = [*tensors, *state]
+        replay = None if any(map(_view, arguments)) else self._replay(arguments)
+        if replay is not None and replay.plan.is_plain and replay.ends_as(state):
+            return replay.updating(arguments, len(state))
+        results: list[Tensor] = self(*arguments)
+        first = len(results) - len(state)
+        if list(map(_form, results[max(first, 0) :])) != list(map(_form, state)):
+            raise ShapeError(
+                f"update: expected the last results to be {list(map(_form, state))}, got "
+                f"{list(map(_form, results))}"
+            )
+        for target, value in zip(state, results[first:], strict=True):
+            assign(target, value)
+        return results[:first]
 
     def replay_arrays(self, arrays: list[Any]) -> list[Any] | None:
         """`replay_tensors` for a frozen function, from NumPy arrays to the caller's own."""

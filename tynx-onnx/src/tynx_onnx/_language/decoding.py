@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 import tynx
 from tynx.extend.arrays import slice_axis
 from tynx_onnx._ir.values import Value, as_array, as_tensor
-from tynx_onnx._language.graphs import POSITION
 from tynx_onnx._language.network import Network
+from tynx_onnx._language.roomy import RoomyStepper
+from tynx_onnx._language.sampling import Sampler
 from tynx_onnx._language.wiring import IDS, MASK
 
 _PROMPT_CHUNK = 512
@@ -21,7 +22,7 @@ _LEAST_ROOM = 512
 
 
 class Cache(NamedTuple):
-    """What the decoder has computed from the first `length` tokens. It is never written."""
+    """What the decoder has computed from the first `length` tokens, which stays as it is."""
 
     length: int
     values: Sequence[Any]
@@ -44,10 +45,6 @@ EMPTY = Cache(0, ())
 class _Stepper:
     def __init__(self, network: Network, cache_keys: Sequence[str]) -> None:
         self.network, self._runner = network, network.stepper(cache_keys)
-        # A CPU binds new sizes for next to nothing. A GPU would have to plan its kernels again.
-        is_own = list(network.wiring.slots) == list(cache_keys)
-        is_cpu = tynx.device(network.device).type == "cpu"
-        self._roomy = network.roomy_stepper() if is_own and not is_cpu else None
 
     def __call__(self, tokens: Sequence[int], cache: Cache) -> tuple[NDArray[Any], Cache]:
         network, total = self.network, cache.length + len(tokens)
@@ -58,17 +55,12 @@ class _Stepper:
             array[...] = (
                 tokens if name == IDS else 1 if name == MASK else range(cache.length, total)
             )
-        runner, room = self._runner, 0
-        if self._roomy is not None and cache.length and len(tokens) == 1:
-            runner, room = self._roomy, max(1 << cache.length.bit_length(), _LEAST_ROOM)
-            arrays.pop(MASK, None)
-            arrays = {POSITION: np.array([cache.length], np.int32), **arrays}
         given: list[Value] = [tynx.from_numpy(x, device=network.device) for x in arrays.values()]
         with tynx.no_grad():
-            given += cache.with_room(room).values if cache.length else network.empty_cache(1)
-            logits, *values = runner(given)
+            given += cache.with_room(0).values if cache.length else network.empty_cache(1)
+            logits, *values = self._runner(given)
         scores = as_array(logits).reshape(-1).astype(np.float32, copy=False)
-        return scores, Cache(total, values, room)
+        return scores, Cache(total, values)
 
 
 class Decoder:
@@ -86,9 +78,22 @@ class Decoder:
         # A graph that was exported for later tokens has seen only one at a time.
         self._takes_one_token = later is not None or first.wiring.takes_one_token
         self._switch, self._device = first.switch_length, first.device
+        # A CPU binds new sizes for next to nothing. A GPU would have to plan its kernels again.
+        is_cpu = tynx.device(first.device).type == "cpu"
+        self._roomy = None if is_cpu else RoomyStepper.of(later or first)
 
-    def advance(self, tokens: Sequence[int], cache: Cache) -> tuple[NDArray[Any], Cache]:
-        """The logits after all of `tokens`, and their cache, given the cache of the first few."""
+    def next_token(self, tokens: Sequence[int], cache: Cache, sampler: Sampler) -> tuple[int, Cache]:
+        """The token after `tokens`, and their cache, given the cache of the first few."""
+        # A sampler's first token makes a new cache, so no two generations write into one.
+        is_later = sampler.vocabulary and cache.length != self._switch
+        if self._roomy is None or not is_later:
+            logits, cache = self._advance(tokens, cache)
+            return sampler(logits), cache
+        cache = cache.with_room(max(1 << cache.length.bit_length(), _LEAST_ROOM))
+        token = self._roomy(tokens[-1], cache.length, cache.values, sampler)
+        return token, cache._replace(length=len(tokens))
+
+    def _advance(self, tokens: Sequence[int], cache: Cache) -> tuple[NDArray[Any], Cache]:
         if not self._slots or (cache.length > self._switch) != (len(tokens) > self._switch):
             cache = EMPTY
         while True:

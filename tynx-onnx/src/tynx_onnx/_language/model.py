@@ -205,9 +205,8 @@ class LanguageModel(Module):
             cache = decoder.reused(memory[3], memory[2], tokens)
         del memory
         for _ in range(count):
-            logits, cache = decoder.advance(tokens, cache)
+            token, cache = decoder.next_token(tokens, cache, sampler)
             prepared.memory = decoder, has_changed, tokens, cache
-            token = sampler(logits)
             if token in stops:
                 return
             tokens.append(token)
