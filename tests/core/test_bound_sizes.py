@@ -206,3 +206,13 @@ def test_calls_that_run_eagerly_are_counted():
         for _ in range(3):
             compiled(tynx.ones(2), tynx.ones(3))
     assert (compiled.compile_count, compiled.fallback_count) == (0, 3)
+
+
+def test_an_update_writes_the_last_results_to_the_state():
+    step, total = Staged(lambda x, total: [total * 2, total + x]), tynx.zeros(3)
+    with tynx.no_grad():
+        doubled = [step.update([tynx.arange(3.0)], [total])[0] for _ in range(3)]
+        assert [x.tolist() for x in (*doubled, total)] == [[0, n, 2 * n] for n in (0, 2, 4, 3)]
+        with pytest.raises(RuntimeError, match="update: expected the last results"):
+            step.update([tynx.ones(2, 3)], [total])
+    assert total.tolist() == [0, 3, 6]

@@ -180,8 +180,8 @@ def test_training_moves_no_data_and_leaves_memory_flat(monkeypatch):
 
 
 def test_sizes_that_never_recur_are_not_planned_and_one_that_does_is(monkeypatch):
-    plans, plan = [], Executable._plan
-    monkeypatch.setattr(Executable, "_plan", lambda *call: plans.append(call) or plan(*call))
+    plans, plan = [], Executable.plan
+    monkeypatch.setattr(Executable, "plan", lambda *call: plans.append(call) or plan(*call))
     function = tynx.compile(lambda x, ids: x.cos().gather(0, ids).exp().sum(), fullgraph=True)
 
     def check(size):

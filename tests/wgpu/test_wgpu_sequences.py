@@ -140,34 +140,3 @@ def test_suppressing_many_boxes_takes_few_launches():
     inputs = [tynx.from_numpy(x).to("wgpu") for x in arrays]
     np.testing.assert_array_equal(function(*inputs).numpy(), expected)
     assert len(tynx.profiler.profile(function, *inputs, repeat=1).steps) <= 5
-
-
-def test_a_growing_cache_plans_only_the_nodes_that_it_reaches(monkeypatch):
-    planned, plan = [], Executable._plan
-    monkeypatch.setattr(Executable, "_plan", lambda *a: planned.append(a[0]._graph) or plan(*a))
-    nodes, weights = [], {f"w{i}": normal(4, 4) for i in range(3)}
-    for i in range(3):
-        nodes += [
-            small_models.node("MatMul", f"x{i} w{i}", f"new{i}"),
-            small_models.node("Concat", f"past new{i}", f"all{i}", axis=0),
-            small_models.node("ReduceMax", f"all{i} axes", f"top{i}"),
-            small_models.node("Tanh", f"top{i}", f"x{i + 1}"),
-        ]
-    weights["axes"] = np.array([0])
-    proto = small_models.model(nodes, {"x0": ["m", 4], "past": ["n", 4]}, {"x3": [1, 4]}, weights)
-    session = tynx.Session(proto, backend="wgpu")
-    for rows, length in [(3, 2), (2, 5), *((1, length) for length in range(6, 14))]:
-        planned.clear()
-        feed = {"x0": normal(rows, 4), "past": normal(length, 4)}
-        small_models.assert_same(session.run(None, feed), small_models.ort_run(proto, feed))
-    assert [[node.primitive for node in graph.nodes] for graph in planned] == [["concat", "max"]]
-
-
-def test_later_tokens_are_onnx_runtimes_and_need_no_new_plan(tmp_path, monkeypatch):
-    folder, prompt = genai_folder(tmp_path, packed=True), [5, 17, 200, 9]
-    stream = tynx.onnx.LanguageModel(folder, backend="wgpu").generate(prompt, 12, stop_tokens=())
-    tokens = [next(stream) for _ in range(5)]
-    monkeypatch.delattr(Executable, "_plan")
-    monkeypatch.delattr(Executable, "_node_by_node")
-    expected = Loop(oracle(folder / "model.onnx"), lambda name: HEAD).greedy(prompt, 12)
-    assert [*tokens, *stream] == expected

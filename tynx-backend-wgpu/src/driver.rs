@@ -1,6 +1,7 @@
 //! An open device: wgpu's handles, and whether they can still be trusted.
 
 use std::sync::{Arc, Mutex, mpsc};
+use std::time::{Duration, Instant};
 
 use tynx_burn::{Result, bail, ensure};
 use wgpu::BufferUsages;
@@ -12,10 +13,15 @@ use crate::waiting::{lock, ready};
 pub const STORAGE: BufferUsages =
     BufferUsages::STORAGE.union(BufferUsages::COPY_SRC).union(BufferUsages::COPY_DST);
 
+/// How long a wait polls before it sleeps. Waking up again can take as long as a small model.
+const SPIN: Duration = Duration::from_millis(10);
+
 pub struct Driver {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     pub limits: wgpu::Limits,
+    /// Zero for a software adapter, which needs the core.
+    spin: Duration,
     /// What went wrong outside any error scope. No result can be trusted afterwards.
     failure: Arc<Mutex<Option<String>>>,
 }
@@ -32,7 +38,9 @@ impl Driver {
         device.set_device_lost_callback(move |_, reason| {
             lock(&lost).get_or_insert(format!("the device was lost: {reason}"));
         });
-        Box::leak(Box::new(Self { device, queue, limits, failure }))
+        let is_software = device.adapter_info().device_type == wgpu::DeviceType::Cpu;
+        let spin = if is_software { Duration::ZERO } else { SPIN };
+        Box::leak(Box::new(Self { device, queue, limits, spin, failure }))
     }
 
     pub fn max_buffer_bytes(&self) -> u64 {
@@ -74,6 +82,14 @@ impl Driver {
     }
 
     pub fn wait(&self, submission_index: Option<wgpu::SubmissionIndex>) -> Result<()> {
+        let look = || {
+            let (submission_index, timeout) = (submission_index.clone(), Some(Duration::ZERO));
+            self.device.poll(wgpu::PollType::Wait { submission_index, timeout })
+        };
+        let start = Instant::now();
+        while start.elapsed() < self.spin && matches!(look(), Err(wgpu::PollError::Timeout)) {
+            std::thread::yield_now();
+        }
         let waited = self.device.poll(wgpu::PollType::Wait { submission_index, timeout: None });
         self.check()?;
         match waited {
@@ -92,14 +108,6 @@ impl Driver {
         let (sender, receiver) = mpsc::channel();
         for (buffer, sender) in buffers.iter().zip(std::iter::repeat_n(sender, buffers.len())) {
             buffer.map_async(mode, .., move |result| drop(sender.send(result)));
-        }
-        if std::env::var_os("SPIN").is_some() && after.is_some() {
-            let timeout = Some(std::time::Duration::ZERO);
-            while self
-                .device
-                .poll(wgpu::PollType::Wait { submission_index: after.clone(), timeout })
-                .is_err()
-            {}
         }
         self.wait(after)?;
         for _ in buffers {

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ._tape import Taped
+
 PAIR = "vec2<u32>"
 
 
@@ -86,6 +88,8 @@ def packing_of(dtype: str, name: str) -> Packing:
 
 def words_of(number: Any, dtype: str) -> tuple[int, ...]:
     """The words that hold a number."""
+    if isinstance(number, Taped) and dtype in ("int64", "uint32"):
+        return (number % 2**32, number // 2**32 % 2**32)[: FORMS[dtype].itemsize // 4]
     with np.errstate(over="ignore"):
         array = np.array([number], "float32" if dtype == "bfloat16" else dtype)
     words: list[int] = array.astype(FORMS[dtype].held_as).view(np.uint32).tolist()

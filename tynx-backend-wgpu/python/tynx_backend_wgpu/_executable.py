@@ -106,7 +106,8 @@ class Executable:
         targets = {node.inputs[0] for node in graph.nodes if node.primitive == "scatter"}
         return {at for at, index in enumerate(graph.inputs) if index in targets and uses[index] == 1}
 
-    def _plan(self, layouts: Sequence[Layout], spent: Shape) -> Plan:
+    def plan(self, layouts: Sequence[Layout], spent: Shape, checked: bool = False) -> Plan:
+        """With `checked`, the nodes are known to give the results that the graph declares."""
         self._check(layouts)
         graph, planner = self._graph, Planner(self._backend.adapter, self._half)
         indices = [*graph.inputs, *self._constants]
@@ -118,9 +119,9 @@ class Executable:
         }
         known.update(zip(indices, loads, strict=True))
         planner.spent = {loads[position] for position in spent}
-        results = lower_graph(planner, known, graph.nodes, graph.outputs)
+        results = lower_graph(planner, known, graph, checked)
         if planner.checks_after_overwriting():
-            return self._plan(layouts, ())
+            return self.plan(layouts, (), checked)
         for index, value in known.items():
             self._check_declared(index, value)
         planner.primitive, planner.label = "pointwise", ""
@@ -144,7 +145,7 @@ class Executable:
             key = tuple(x.layout for x in inputs), spent
             plan = self._plans.get(key)
             if plan is None:
-                plan = self._plan(*key)
+                plan = self.plan(*key)
                 recent = list(self._plans.items())[1 - _MAX_PLANS :]
                 self._plans = dict([*recent, (key, plan)])
         return plan, [x.storage for x in inputs] + self._storages

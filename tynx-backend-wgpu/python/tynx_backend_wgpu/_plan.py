@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from tynx.backend import Node, Spec
+from tynx.backend import Graph, Node, Spec
 from tynx.extend import as_dtype
 from tynx.extend.primitives import PRIMITIVES
 
@@ -17,6 +18,7 @@ from . import _values as values
 from ._lowering import LOWERINGS
 from ._planner import Planner
 from ._schedule import Kernels, Schedule, generate
+from ._tape import replayed
 from ._values import Affine, Load, Shape, Slot, Value
 
 _CHECKS_OPERANDS = {"gather", "take", "scatter", "index_add"}
@@ -72,10 +74,12 @@ def result_specs(
     return specs if primitive.results > 1 else [specs]
 
 
-def lower(planner: Planner, node: Node, operands: Sequence[Value]) -> list[Value]:
-    """A node's results, once its operands and settings have been checked."""
+def lower(
+    planner: Planner, node: Node, operands: Sequence[Value], declared: Sequence[Spec] = ()
+) -> list[Value]:
+    """A node's results, once its operands and settings have been checked, or `declared` are."""
     planner.primitive, planner.label = node.primitive, node.label
-    specs = result_specs(node, operands)
+    specs = declared or result_specs(node, operands)
     if node.primitive not in LOWERINGS:
         raise NotImplementedError(f"{planner.where}: the wgpu backend does not accept it")
     for _, dtype in specs:
@@ -103,16 +107,16 @@ def _reused(planner: Planner, value: Value) -> Value:
 
 
 def lower_graph(
-    planner: Planner, known: dict[int, Value], nodes: Iterable[Node], outputs: Sequence[int]
+    planner: Planner, known: dict[int, Value], graph: Graph, checked: bool
 ) -> list[Value]:
-    nodes = list(nodes)
-    uses = Counter(index for node in nodes for index in set(node.inputs))
-    uses.update(set(outputs))
-    for node in nodes:
-        results = lower(planner, node, [known[index] for index in node.inputs])
+    uses = Counter(index for node in graph.nodes for index in set(node.inputs))
+    uses.update(set(graph.outputs))
+    for node in graph.nodes:
+        declared = [graph.values[index] for index in node.outputs if checked]
+        results = lower(planner, node, [known[index] for index in node.inputs], declared)
         for index, value in zip(node.outputs, results, strict=True):
             known[index] = _reused(planner, value) if uses[index] > 1 else value
-    return [known[index] for index in outputs]
+    return [known[index] for index in graph.outputs]
 
 
 def _stored(planner: Planner, results: Sequence[Value]) -> list[Load]:
@@ -168,6 +172,13 @@ class Plan:
             slot: position for position, slot in enumerate([*slots, *prepared, *computed])
         }
         self._results = [(positions[load.slot], Layout.of(load)) for load in loads]
+
+    def replayed(self, numbers: Sequence[float]) -> Plan:
+        """A plan that was made with taped numbers, at these values of them."""
+        plan = copy.copy(self)
+        plan._prepare, plan._main = (x and x.replayed(numbers) for x in (self._prepare, self._main))
+        plan._results = [(at, Layout(*replayed(tuple(x), numbers))) for at, x in self._results]
+        return plan
 
     def _with_prepared(self, storages: list[_native.Storage]) -> list[_native.Storage]:
         if self._prepare is None:

@@ -22,10 +22,11 @@ VECTOR_THRESHOLD = 1024
 
 
 class Fault(NamedTuple):
-    """What to raise when a kernel's check fails. The message may hold the {value} it saw."""
+    """What to raise when a kernel's check fails. The message may hold {value} and {limit}."""
 
     error: type[Exception]
     message: str
+    limit: int
 
 
 Stores: TypeAlias = list[tuple[Load, Value]]
@@ -72,6 +73,8 @@ class Planner:
         self.spent: set[Load] = set()
         """Inputs that their one reader may overwrite."""
         self.overwritten: set[Slot | None] = set()
+        self.norms: dict[Slot | None, tuple[Value, Value, float]] = {}
+        """The input, weight and epsilon of each RMS norm, which a product may apply itself."""
         self._bounds: dict[Slot | None, int] = {}
         self._stored: dict[tuple[Value, Shape], Load] = {}
         self._aligned: dict[tuple[Value, bool], Load] = {}
@@ -99,10 +102,10 @@ class Planner:
         if max(counts) > MAX_ELEMENTS:
             raise MemoryError(f"{self.where}: {max(counts)} elements are more than a GPU can index")
 
-    def fault(self, error: type[Exception], message: str, shape: Shape = ()) -> Term:
+    def fault(self, error: type[Exception], message: str, limit: int = 0) -> Term:
         """The site number under which a kernel reports this error."""
-        self.faults.append(Fault(error, f"{self.where}: {message}"))
-        return values.constant(len(self.faults) - 1, "uint32", shape)
+        self.faults.append(Fault(error, f"{self.where}: {message}", limit))
+        return values.constant(len(self.faults) - 1, "uint32")
 
     def checks_after_overwriting(self) -> bool:
         """Whether a run could fail when it has already changed an input."""

@@ -1,20 +1,20 @@
 """A graph whose sizes change from run to run, as a decoder's do with every token.
 
 It is cut into parts. Those that no size reaches are planned once, for good. The others are alike
-from layer to layer, so a new size costs the planning of one layer's few nodes.
+from layer to layer, and share a template to which each new size is bound.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from tynx.backend import Graph, Node, Size, Spec, check_wiring
+from tynx.backend import Graph, Node, Size, check_wiring
 from tynx.extend.primitives import PRIMITIVES
 
 from . import _native
@@ -22,9 +22,10 @@ from ._bound import Bound
 from ._eager import EagerBackend
 from ._executable import Executable, Family
 from ._plan import Buffer, result_specs
+from ._sized import Instance, Template, graph_at, spec_at, varies
 
-_MAX_PLANNED_NODES = 12
-"""A larger form runs node by node, as does one that is used once: a plan would cost more."""
+_MAX_TAPED_NODES = 24
+"""A larger form runs node by node: its choices seldom hold from one size to the next."""
 _MAX_CUTS = 4
 _HUGE = 1 << 26
 """Elements. A graph with such a value is planned whole, which may never store it."""
@@ -36,30 +37,6 @@ def _size(position: int, number: int) -> Size:
     return size
 
 
-def _varies(item: Any) -> bool:
-    return any(map(_varies, item)) if isinstance(item, tuple) else isinstance(item, Size)
-
-
-def _filled(item: Any, sizes: Sequence[Any]) -> Any:
-    if isinstance(item, tuple):
-        return tuple([_filled(each, sizes) for each in item])
-    return sizes[item.position] if isinstance(item, Size) else item
-
-
-def _spec_at(spec: Spec, sizes: Sequence[Any]) -> Spec:
-    return Spec(_filled(tuple(spec.shape), sizes), spec.dtype)
-
-
-def _at(graph: Graph, sizes: Sequence[Any]) -> Graph:
-    """The graph with each `Size` replaced."""
-    specs = [_spec_at(spec, sizes) for spec in graph.values]
-    nodes = [
-        node._replace(settings={name: _filled(x, sizes) for name, x in node.settings.items()})
-        for node in graph.nodes
-    ]
-    return graph._replace(values=specs, nodes=nodes, sizes=())
-
-
 class _Part(NamedTuple):
     inputs: list[int]
     outputs: list[int]
@@ -69,14 +46,14 @@ class _Part(NamedTuple):
 
 def _stages(graph: Graph) -> list[tuple[bool, list[Node]]]:
     """The nodes in as few runs as can be, each with whether they have sizes."""
-    sized = [_varies(tuple(spec.shape)) for spec in graph.values]
+    sized = [varies(tuple(spec.shape)) for spec in graph.values]
     made: dict[int, int] = {}
     earliest = []
     for node in graph.nodes:
-        varies = any(sized[i] for i in (*node.inputs, *node.outputs))
-        varies = varies or _varies(tuple(node.settings.values()))
+        is_sized = any(sized[i] for i in (*node.inputs, *node.outputs))
+        is_sized = is_sized or varies(tuple(node.settings.values()))
         stage = max((made.get(index, 0) for index in node.inputs), default=0)
-        stage += stage % 2 != varies
+        stage += stage % 2 != is_sized
         earliest.append(stage)
         made.update(dict.fromkeys(node.outputs, stage))
     # A node with sizes joins its first reader, so that the first layer is cut like the others.
@@ -96,16 +73,15 @@ class _Cut:
     def __init__(self, backend: EagerBackend, graph: Graph) -> None:
         self.parts: list[_Part] = []
         self.forms: list[Graph] = []
-        self.uses: Counter[int] = Counter()
         self.dead: list[set[int]] = []
         numbers: dict[str, int] = {}
         needed, names = set(graph.outputs), [f"size {i}" for i in range(len(graph.sizes))]
-        for varies, nodes in reversed(_stages(graph)):
+        for is_sized, nodes in reversed(_stages(graph)):
             made = [index for node in nodes for index in node.outputs]
             own = set(made)
             read = list(dict.fromkeys(i for node in nodes for i in node.inputs if i not in own))
             outputs = [index for index in made if index in needed]
-            constants = {i: graph.constants[i] for i in read if i in graph.constants and not varies}
+            constants = {i: graph.constants[i] for i in read if i in graph.constants and not is_sized}
             inputs = [index for index in read if index not in constants]
             local = {index: at for at, index in enumerate([*inputs, *constants, *made])}.__getitem__
             part = Graph(
@@ -119,22 +95,22 @@ class _Cut:
                 ],
                 list(map(local, outputs)),
                 {local(index): buffer for index, buffer in constants.items()},
-                [local(index) for index in inputs if index in graph.stable and not varies],
+                [local(index) for index in inputs if index in graph.stable and not is_sized],
                 graph.precision,
             )
             work: Executable | int
-            if varies:
-                named = _at(part, names)
+            if is_sized:
+                named = graph_at(part, names)
                 # Forms that are shared name the last of their layers in errors.
                 key = repr((named.values, [node[:4] for node in named.nodes], named.outputs))
                 if (work := numbers.setdefault(key, len(numbers))) == len(self.forms):
                     self.forms.append(part)
-                self.uses[work] += 1
             else:
                 work = Executable(backend, part, Family(), flush=False)
             self.parts.insert(0, _Part(inputs, outputs, work))
             self.dead.insert(0, set(inputs) - needed)
             needed.update(inputs)
+        self.templates = [Template(backend, form) for form in self.forms]
 
 
 class _Shared:
@@ -162,7 +138,7 @@ class _Shared:
         best = max(fitting, key=lambda pair: len(pair[0]), default=None)
         if best is None or len(best[0]) < len(steady):
             kept = [steady.get(i, _size(i, n)) for i, n in enumerate(sizes)]
-            best = steady, _Cut(self.backend, _at(self.graph, kept)._replace(sizes=sizes))
+            best = steady, _Cut(self.backend, graph_at(self.graph, kept)._replace(sizes=sizes))
             self._cuts = [*self._cuts[1 - _MAX_CUTS :], best]
         return best[1]
 
@@ -196,9 +172,9 @@ class Resizable:
         self._shared, self._sizes, self._runs, self._is_first = shared, sizes, 0, cut is None
         made = (f.values[i].shape for f in forms for node in f.nodes for i in node.outputs)
         self._cut = cut if max(map(math.prod, made), default=0) < _HUGE else None
-        self._forms: list[Executable] = []
+        self._forms: list[Executable | Instance] = []
         if cut is not None:
-            self._forms = [self._runner(form, cut.uses[i]) for i, form in enumerate(forms)]
+            self._forms = list(map(self._runner, forms, cut.templates))
             shared.family.members += 1
         shared.note(sizes)
 
@@ -206,10 +182,11 @@ class Resizable:
     def of(cls, backend: EagerBackend, graph: Graph, family: Family) -> Resizable:
         return cls(_Shared(backend, graph, family), list(map(int, graph.sizes)))
 
-    def _runner(self, form: Graph, uses: int) -> Executable:
-        pays = uses > 1 and len(form.nodes) <= _MAX_PLANNED_NODES
+    def _runner(self, form: Graph, template: Template) -> Executable | Instance:
+        if len(form.nodes) <= _MAX_TAPED_NODES:
+            return Instance(template, self._sizes)
         # Node by node, products would not round their operands.
-        family = Family() if pays or form.precision == "float16" else None
+        family = Family() if form.precision == "float16" else None
         return Executable(self._shared.backend, form, family, flush=False, specialise=False)
 
     @functools.cached_property
@@ -217,7 +194,7 @@ class Resizable:
         shared = self._shared
         return Executable(
             shared.backend,
-            _at(shared.graph, self._sizes),
+            graph_at(shared.graph, self._sizes),
             shared.family if self._is_first else Family(),
         )
 
@@ -227,7 +204,7 @@ class Resizable:
             raise ValueError(f"the graph has {len(self._sizes)} sizes, and got {len(sizes)}")
         sizes = list(map(int, sizes))
         cut = shared.cut_for(sizes)
-        forms = [_at(form, sizes) for form in cut.forms]
+        forms = [graph_at(form, sizes) for form in cut.forms]
         suits = all(_suits(shared.backend, form) for form in forms)
         return Resizable(shared, sizes, cut, forms) if suits else None
 
@@ -262,7 +239,7 @@ class Resizable:
     def bind(self, last_inputs: Sequence[Buffer]) -> Bound:
         graph = self._shared.graph
         given = graph.inputs[: len(graph.inputs) - len(last_inputs)]
-        specs = [_spec_at(graph.values[index], self._sizes) for index in given]
+        specs = [spec_at(graph.values[index], self._sizes) for index in given]
         return Bound(self._shared.backend, self.run, specs, last_inputs)
 
     def profile(self, inputs: Sequence[Buffer]) -> list[tuple[str, str, float, float]]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import bisect
+import copy
+import functools
 import math
 import threading
 from collections import OrderedDict
@@ -15,6 +17,7 @@ from ._adapter import MAX_SECONDS
 from ._kernels.pointwise import pointwise
 from ._planner import Fault, Step
 from ._source import Launch, Source
+from ._tape import replayed
 from ._values import Slot
 
 _MAX_KERNELS = 4096
@@ -120,24 +123,35 @@ class Schedule:
             for kernel, timed in zip(kernels.get(launches), parts, strict=True)
             for part, seconds in timed
         ]
-        outputs = range(count, count + len(results))
+        outputs = list(range(count, count + len(results)))
         scattered = {step.scattered for step in steps}
         overwritten = [at for at, i in enumerate(self.inputs) if given[i] in scattered]
-        self._native = kernels.device.schedule(sizes, count, overwritten, outputs, native)
+        self._device, self._arguments = kernels.device, (sizes, count, overwritten, outputs, native)
+
+    @functools.cached_property
+    def _on_device(self) -> _native.Schedule:
+        return self._device.schedule(*self._arguments)
+
+    def replayed(self, numbers: Sequence[float]) -> Schedule:
+        """One with taped numbers never runs itself, only at these values of them."""
+        schedule = copy.copy(self)
+        schedule._arguments = replayed(self._arguments, numbers)
+        schedule._faults = [Fault(*replayed(tuple(x), numbers)) for x in self._faults]
+        return schedule
 
     def _raise(self, site: int, low: int, high: int) -> NoReturn:
-        error, message = self._faults[site]
+        error, message, limit = self._faults[site]
         value = (high << 32 | low) - (high >> 31 << 64)
-        raise error(message.replace("{value}", str(value)))
+        raise error(message.replace("{value}", str(value)).replace("{limit}", str(limit)))
 
     def run(self, given: Sequence[_native.Storage], flush: bool, report: _native.Storage | None = None) -> list[_native.Storage]:
-        results, fault = self._native.run([given[i] for i in self.inputs], flush, report)
+        results, fault = self._on_device.run([given[i] for i in self.inputs], flush, report)
         if fault:
             self._raise(*fault)
         return results
 
     def profile(self, given: Sequence[_native.Storage]) -> list[tuple[str, str, float, float]]:
-        seconds, fault = self._native.profile([given[i] for i in self.inputs])
+        seconds, fault = self._on_device.profile([given[i] for i in self.inputs])
         if fault:
             self._raise(*fault)
         times = iter(seconds)

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from . import _library
 from . import _values as values
 from ._adapter import MAX_ELEMENTS
-from ._dtypes import FORMS, packing_of
+from ._dtypes import FORMS, Packing, packing_of
 from ._values import Affine, Load, Slot, Term, Value, runs
 
 Groups: TypeAlias = Sequence[Sequence[int]]
@@ -40,6 +40,12 @@ class Launch(NamedTuple):
     def grid(self) -> tuple[int, int, int]:
         count = self.parameters[1] - self.parameters[0]
         return min(count, _GRID_WIDTH), -(-count // _GRID_WIDTH), 1
+
+
+def _packing(load: Load) -> Packing:
+    """A load of uint32 from float16 memory takes its elements in pairs, as they lie."""
+    name = load.slot.packing if load.slot else ""
+    return packing_of(load.dtype, "" if (load.dtype, name) == ("uint32", "float16") else name)
 
 
 def _runs_of(load: Load, affine: Affine, axes: Sequence[int]) -> list[tuple[int, int]]:
@@ -232,7 +238,7 @@ class _Body:
         if load.slot is not None and not load.guards:
             # Kernels run without bounds checks, so no plan may rely on one.
             low, high = load.address.bounds(load.shape)
-            if low < 0 or high >= load.slot.count:
+            if low < 0 or (high + 1) * _packing(load).itemsize > load.slot.bytes:
                 raise RuntimeError(f"a kernel would reach outside its buffer: {load}")
         whole = self.vector is not None and loads_vectors(load, self.groups_of(load), self.vector)
         return self.affine(load, load.address), whole
@@ -241,7 +247,7 @@ class _Body:
         addresses, whole = self.addresses(load)
         if load.slot is None:
             return addresses
-        packing = packing_of(load.dtype, load.slot.packing)
+        packing = _packing(load)
         memory = self.source.bind(load.slot, packing.vector if whole else packing.element)
         addresses = [f"{addresses[0]} / 4u"] if whole else addresses
 
@@ -258,8 +264,10 @@ class _Body:
             fill, results = f"vec4({fill})" if whole else fill, []
             for lane, address in enumerate(addresses):
                 inside = self.let(" & ".join(f"({at[lane]} < {limit})" for at, limit in tests))
-                read = element(f"select(0u, {address}, {inside})")
-                results.append(self.let(f"select({fill}, {read}, {inside})"))
+                # A `select` would wait for the element here, and not where it is first needed.
+                results.append(name := f"padded{len(self.lines)}")
+                self.lines.append(f"var {name} = {fill};")
+                self.lines.append(f"if ({inside}) {{ {name} = {element(address)}; }}")
         else:
             results = [self.let(element(address)) for address in addresses]
         return [f"{results[0]}.{lane}" for lane in "xyzw"] if whole else results

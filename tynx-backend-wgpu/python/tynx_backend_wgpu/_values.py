@@ -98,8 +98,12 @@ def slots_of(values: Iterable[Value]) -> Counter[Slot]:
 
 
 def bindings_of(values: Iterable[Value]) -> int:
-    """The most bindings that reading these takes: a slot may be bound as scalars and as vectors."""
-    return sum(min(count, 2) for count in slots_of(values).values())
+    """The most bindings that reading these takes: a slot may be bound as scalars and as vectors.
+
+    One of float16 may also be bound as words.
+    """
+    reads = slots_of(values).items()
+    return sum(min(count, 2 + (slot.packing == "float16")) for slot, count in reads)
 
 
 def dense_strides(shape: Shape) -> Shape:

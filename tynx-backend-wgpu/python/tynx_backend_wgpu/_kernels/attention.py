@@ -18,6 +18,7 @@ from .._planner import Stores
 from .._source import Source
 from .._values import Load, Value
 from . import consecutive
+from .tiling import shares
 
 
 class Attention(NamedTuple):
@@ -142,14 +143,7 @@ def staging(
     In `write`, LINE and WITHIN stand for the key and the vector.
     """
     fetches, writes = [], []
-    for start in range(0, keys * vectors, threads):
-        # Threads beyond the block repeat its start.
-        at = (
-            f"(thread + {start}u)"
-            if start + threads <= keys * vectors
-            else f"((thread + {start}u) % {keys * vectors}u)"
-        )
-        line, within = f"{at} / {vectors}u", f"{at} % {vectors}u"
+    for line, within in shares(keys, vectors, threads):
         fetches.append(f"{name}(matrix_index, {{k}} + {line}, {within} * 4u)")
         writes.append(write.replace("LINE", line).replace("WITHIN", within))
     return fetches, writes

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 from .._adapter import Adapter
 from .._planner import Stores
 from .._source import Launch, Source
+from . import ceil_div
 from .attention import Attention, locate
 
 _THREADS = 256
+_AT_ONCE = 16
 MAX_SIDE = 4 * _THREADS
 """The greatest depth and width."""
 
@@ -21,6 +25,23 @@ def kernel(source: Source, stores: Stores, work: Attention, adapter: Adapter) ->
         var<workgroup> block: array<f32, {_THREADS}>;
         var<workgroup> peaks: array<f32, 16>;
         var<workgroup> sums: array<vec4<f32>, {_THREADS}>;""")
+    run = math.gcd(across, _AT_ONCE)
+    products = [
+        f"product = dot_add(asked[c + {i}u], key(matrix_index, row, 4u * c + {4 * i}u), product);"
+        for i in range(run)
+    ]
+    # Keys and values are fetched several at a time, or each would wait for memory in turn.
+    batch = min(ceil_div(_THREADS, teams), _AT_ONCE)
+    keys = [f"first_key + {i * teams}u" for i in range(batch)]
+    fetches = [
+        f"let v{i} = value(matrix_index, k + min({j}, last), column);" for i, j in enumerate(keys)
+    ]
+    additions = [
+        f"""let share{i} = select(0.0, weight(block[min({j}, last)] - top), {j} <= last);
+        total += share{i};
+        sum = select(sum, fma(vec4(share{i}), v{i}, sum), {j} <= last);"""
+        for i, j in enumerate(keys)
+    ]
     # First a thread scores one key. Then each team takes some keys, and a member four columns.
     main = f"""
         {constants}
@@ -34,10 +55,9 @@ def kernel(source: Source, stores: Stores, work: Attention, adapter: Adapter) ->
         var sum = vec4<f32>();
         for (var k = first; k < end; k += {_THREADS}u) {{
             workgroupBarrier();
+            let row = min(k + thread, end - 1u);
             var product = 0.0;
-            for (var c = 0u; c < {across}u; c++) {{
-                product = dot_add(asked[c], key(matrix_index, k + thread, 4u * c), product);
-            }}
+            for (var c = 0u; c < {across}u; c += {run}u) {{ {" ".join(products)} }}
             block[thread] = score(matrix_index, corner, seen, k + thread, product);
             workgroupBarrier();
             if (thread < 16u) {{
@@ -52,10 +72,10 @@ def kernel(source: Source, stores: Stores, work: Attention, adapter: Adapter) ->
             top = peak;
             total *= factor;
             sum *= factor;
-            for (var j = team; j < min({_THREADS}u, end - k); j += {teams}u) {{
-                let share = weight(block[j] - top);
-                total += share;
-                sum = fma(vec4(share), value(matrix_index, k + j, column), sum);
+            let last = min({_THREADS}u, end - k) - 1u;
+            for (var first_key = team; first_key <= last; first_key += {teams * batch}u) {{
+                {" ".join(fetches)}
+                {" ".join(additions)}
             }}
         }}
         workgroupBarrier();

@@ -63,10 +63,11 @@ def _by_reduction(
 def _prepared(planner: Planner, operand: Operand, uses: int, half: bool) -> Operand:
     """The operand as it is best fetched, when each of its elements `uses` that many results."""
     load, axes = operand.load, operand.groups[1 + operand.along_depth]
+    width = 8 if half else 4
     odd = len(axes) == 1 and load.shape[axes[0]] % 4 and not load.guards
     if odd and uses >= _ALIGN_FROM and math.prod(load.shape) >= _ALIGN_FROM**2:
         # Lines of an odd length, as a vocabulary may be, cannot be fetched as vectors.
-        after = [-size % 4 * (axis in axes) for axis, size in enumerate(load.shape)]
+        after = [-size % width * (axis in axes) for axis, size in enumerate(load.shape)]
         load = planner.stored(values.pad(load, [0] * len(after), after, 0), half)
     return operand._replace(load=planner.halved(load) if half else load)
 
@@ -105,9 +106,9 @@ def gemm(
     def core(source: Source, stores: Stores) -> Launch:
         if half:
             return gemm_half.kernel(source, stores, left, right, problem, tile, chunk, adapter)
-        return gemm_plain.kernel(source, stores, left, right, problem, tile, chunk, bytewise)
+        return gemm_plain.kernel(source, stores, left, right, problem, tile, chunk, adapter, bytewise)
 
-    name = f"{planner.primitive} {'×'.join(map(str, problem))}"
+    name = f"{planner.primitive} {'×'.join(map(repr, problem))}"
     partial_shape, loads = (ceil_div(problem.depth, chunk), *shape), [left.load, right.load]
     parts = planner.kernel(
         name, partial_shape, left.load.dtype, core, loads, 2 * math.prod(problem)

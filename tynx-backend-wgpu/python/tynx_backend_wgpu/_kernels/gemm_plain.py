@@ -1,4 +1,8 @@
-"""The matrix kernel for any GPU: tiles in shared memory, and 4×4 blocks in each thread."""
+"""The matrix kernel for any GPU: tiles in shared memory, and 4×4 blocks in each thread.
+
+Both tiles are held with a line for each step of the depth, whichever way memory runs. A step is
+then one outer product, which needs few registers besides the sums.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +10,16 @@ from .._adapter import Adapter
 from .._dtypes import FORMS
 from .._planner import Stores
 from .._source import Launch, Source
-from .tiling import Operand, Problem, Tile, define_put, locate, pipelined
+from .tiling import Operand, Problem, Tile, define_put, locate, pipelined, shares
 
 TILES = [
-    Tile(128, 128, 16, 256, 1.0),
-    Tile(128, 64, 16, 128, 0.92),
-    Tile(64, 128, 16, 128, 0.92),
-    Tile(64, 64, 16, 128, 0.8),
-    Tile(128, 32, 16, 128, 0.78),
-    Tile(32, 32, 16, 64, 0.6),
+    Tile(128, 128, 8, 256, 1.0, double=True),
+    Tile(96, 128, 16, 128, 0.97),
+    Tile(128, 64, 16, 128, 0.93),
+    Tile(64, 128, 16, 128, 0.93),
+    Tile(64, 64, 16, 128, 0.76),
+    Tile(128, 32, 16, 128, 0.74),
+    Tile(32, 32, 16, 64, 0.56),
 ]
 # A CPU spends longer compiling the large tiles than they would save.
 _SOFTWARE_TILE = Tile(32, 32, 8, 64)
@@ -23,60 +28,74 @@ _SOFTWARE_TILE = Tile(32, 32, 8, 64)
 def tiles(adapter: Adapter) -> list[Tile]:
     if adapter.kind == "software":
         return [_SOFTWARE_TILE]
-    room = adapter.shared_bytes
-    return [t for t in TILES if 4 * t.depth * (t.rows + t.columns + 8) <= room]
+    return [t for t in TILES if 16 * _vectors(t) * (1 + t.double) <= adapter.shared_bytes]
 
 
 def _quads(tile: Tile) -> tuple[int, int]:
     """How many 4×4 blocks each thread has, down and across."""
-    return {1: (1, 1), 2: (2, 1), 4: (2, 2), 8: (4, 2)}[
-        tile.rows * tile.columns // 16 // tile.threads
-    ]
+    count = tile.rows * tile.columns // 16 // tile.threads
+    return (count // 2, 2) if count > 2 else (count, 1)
 
 
-def _staging(name: str, operand: Operand, side: int, tile: Tile) -> tuple[list[str], list[str]]:
-    """The fetches of each thread's share of an operand's tile, and where each goes in `name_tile`.
+def _line(k: int, side: int) -> int:
+    """Where a line starts in its tile. The gaps keep turned writes free of bank conflicts."""
+    return k * (side // 4 + 1) + k // 8 * 2
 
-    A tile is held as 4×4 blocks of four vectors, which run whichever way memory does. Vector j of
-    the block at (quad, kq) is at (j * depth / 4 + kq) * pitch + quad, and an odd pitch keeps both
-    the writes and the reads free of bank conflicts.
-    """
-    quads, kqs, pitch = side // 4, tile.depth // 4, side // 4 + 1
-    fetches, places = [], []
-    for turn in range(side * kqs // tile.threads):
-        t = f"(thread + {turn * tile.threads}u)"
-        if operand.along_depth:
-            at, k = f"{t} / {kqs}u", f"thread % {kqs}u * 4u"
-            place = f"{t} % {tile.depth}u * {pitch}u + {t} / {tile.depth}u"
-        else:
-            at, k = f"thread % {quads}u * 4u", f"{t} / {quads}u"
-            place = f"({k} % 4u * {kqs}u + {k} / 4u) * {pitch}u + thread % {quads}u"
+
+def _vectors(tile: Tile) -> int:
+    return _line(tile.depth, tile.rows) + _line(tile.depth, tile.columns)
+
+
+def _declare(source: Source, wgsl: str, vectors: int, adapter: Adapter) -> None:
+    """The shared tiles, with `tiles_get(at)`, `tiles_set(at, four)` and `tiles_set_one`."""
+    # Only SPIR-V promises that writing one element of a vector leaves the others alone.
+    if adapter.api == "Vulkan":
+        array, get, put = f"vec4<{wgsl}>, {vectors}", "tiles[at]", "tiles[at] = four;"
+        one = "tiles[at][element]"
+    else:
+        places = [f"tiles[4u * at + {i}u]" for i in range(4)]
+        array, get = f"{wgsl}, {4 * vectors}", f"vec4({', '.join(places)})"
+        put = " ".join(f"{place} = four[{i}];" for i, place in enumerate(places))
+        one = "tiles[4u * at + element]"
+    source.parts.append(f"""
+        var<workgroup> tiles: array<{array}>;
+        fn tiles_get(at: u32) -> vec4<{wgsl}> {{ return {get}; }}
+        fn tiles_set(at: u32, four: vec4<{wgsl}>) {{ {put} }}
+        fn tiles_set_one(at: u32, element: u32, x: {wgsl}) {{ {one} = x; }}""")
+
+
+def _staging(
+    name: str, operand: Operand, side: int, start: int, tile: Tile
+) -> tuple[list[str], list[str]]:
+    """The fetches of each thread's share of an operand's tile, and their writes."""
+    fetches, writes, pitch = [], [], side // 4 + 1
+    lines, vectors = (side, tile.depth // 4) if operand.along_depth else (tile.depth, side // 4)
+    for line, within in shares(lines, vectors, tile.threads):
+        at, k = (line, f"{within} * 4u") if operand.along_depth else (f"{within} * 4u", line)
         fetches.append(f"fetch_{name}(batch, {name}_corner + {at}, {{k}} + {k})")
-        places.append(f"{name}_tile[{place}] = {{}};")
-    return fetches, places
+        place = f"there + {start}u + {k} * {pitch}u + {k} / 8u * 2u + {at} / 4u"
+        turned = (f"tiles_set_one({place} + {j * pitch}u, {at} % 4u, {{0}}[{j}]);" for j in range(4))
+        writes.append(" ".join(turned) if operand.along_depth else f"tiles_set({place}, {{0}});")
+    return fetches, writes
 
 
-def _multiply(a: Operand, b: Operand, tile: Tile, step: str) -> str:
+def _multiply(tile: Tile, step: str) -> str:
     """Accumulate the product of the two tiles in shared memory. `step` adds {x} times {y}."""
-    kqs, lines, (row_quads, column_quads) = tile.depth // 4, [], _quads(tile)
-    sides = (("a", tile.rows, row_quads), ("b", tile.columns, column_quads))
-    for kq in range(kqs):
-        lines.append("{")
-        for name, side, quads in sides:
+    lines, (row_quads, column_quads) = [], _quads(tile)
+    sides = (
+        ("a", tile.rows, row_quads, 0),
+        ("b", tile.columns, column_quads, _line(tile.depth, tile.rows)),
+    )
+    for k in range(tile.depth):
+        for name, side, quads, start in sides:
             for q in range(quads):
-                for j in range(4):
-                    place = (j * kqs + kq) * (side // 4 + 1) + q * side // 4 // quads
-                    lines.append(f"let {name}{q}{j} = {name}_tile[{name}_quad + {place}u];")
-        for k, letter in enumerate("xyzw"):
-            for c in range(column_quads):
-                turned = f"vec4({', '.join(f'b{c}{j}.{letter}' for j in range(4))})"
-                lines.append(f"let y{c}{k} = {turned if b.along_depth else f'b{c}{k}'};")
-                for r in range(row_quads):
-                    for i, lane in enumerate("xyzw"):
-                        x = f"a{r}{i}.{letter}" if a.along_depth else f"a{r}{k}.{lane}"
-                        total, y = f"c{r}{i}{c}", f"y{c}{k}"
-                        lines.append(f"{total} = {step.format(x=x, y=y, total=total)};")
-        lines.append("}")
+                place = start + _line(k, side) + q * side // 4 // quads
+                lines.append(f"let {name}{q}_{k} = tiles_get(here + {name}_quad + {place}u);")
+        for r in range(row_quads):
+            for i, lane in enumerate("xyzw"):
+                for c in range(column_quads):
+                    added = step.format(x=f"a{r}_{k}.{lane}", y=f"b{c}_{k}", total=f"c{r}{i}{c}")
+                    lines.append(f"c{r}{i}{c} = {added};")
     return "\n".join(lines)
 
 
@@ -88,19 +107,20 @@ def kernel(
     problem: Problem,
     tile: Tile,
     chunk: int,
+    adapter: Adapter,
     bytewise: bool,
 ) -> Launch:
     wgsl = FORMS[a.load.dtype].wgsl
     step = "fma(vec4({x}), {y}, {total})" if wgsl == "f32" else "{x} * {y} + {total}"
     step = "dot_bytes({x}, {y}) + {total}" if bytewise else step
+    _declare(source, wgsl, _vectors(tile) * (1 + tile.double), adapter)
     fetches: list[str] = []
-    places: list[str] = []
-    for name, operand, side in (("a", a, tile.rows), ("b", b, tile.columns)):
+    writes: list[str] = []
+    sides = (("a", a, tile.rows, 0), ("b", b, tile.columns, _line(tile.depth, tile.rows)))
+    for name, operand, side, start in sides:
         operand.define_fetch(source, f"fetch_{name}", problem.depth % tile.depth != 0)
-        size = tile.depth * (side // 4 + 1)
-        source.parts.append(f"var<workgroup> {name}_tile: array<vec4<{wgsl}>, {size}>;")
-        fetched, placed = _staging(name, operand, side, tile)
-        fetches, places = fetches + fetched, places + placed
+        fetched, written = _staging(name, operand, side, start, tile)
+        fetches, writes = fetches + fetched, writes + written
     define_put(source, stores, problem, a.load.dtype)
 
     row_quads, column_quads = _quads(tile)
@@ -110,13 +130,14 @@ def kernel(
         f"put(matrix_index, row + {r * down + i}u, column + {c * across}u, c{r}{i}{c});"
         for r, i, c in cells
     ]
+    loop = pipelined(fetches, writes, _multiply(tile, step), tile.depth, _vectors(tile) * tile.double)
     # 32 neighbouring threads cover 4 by 8 blocks, and so read the fewest different vectors.
     main = f"""
         {locate(source, problem, tile, chunk)}
         let a_quad = thread / 8u % 4u + thread / {across}u * 4u;
         let b_quad = thread % 8u + thread / 32u % {across // 32}u * 8u;
         {" ".join(f"var c{r}{i}{c} = vec4<{wgsl}>();" for r, i, c in cells)}
-        {pipelined(fetches, places, _multiply(a, b, tile, step), tile.depth)}
+        {loop}
         let row = a_corner + a_quad * 4u;
         let column = b_corner + b_quad * 4u;
         {" ".join(puts)}"""

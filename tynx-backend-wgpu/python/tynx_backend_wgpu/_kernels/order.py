@@ -134,17 +134,15 @@ def _segment_starts(planner: Planner, indices: Value, order: Value, size: int) -
 def overwrite(planner: Planner, x: Load, indices: Load, updates: Value, axis: int) -> Load:
     """Set one element of each line along `axis` in place, unless a check of this run has failed."""
     fitted, rank = planner.fit(x, indices, updates)[2], len(x.shape)
-    operands = [values.expand(indices, updates.shape), fitted]
-    size, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
+    starts = x._replace(shape=updates.shape, dtype="uint32", slot=None)
+    operands = [starts, values.expand(indices, updates.shape), fitted]
     element = packing_of(x.dtype, cast(Slot, x.slot).packing).element
 
     def core(source: Source, stores: Stores) -> Launch:
-        index, new = (source.reader(operand, consecutive(rank)) for operand in operands)
-        length, step = source.number(size), source.number(inner)
+        start, index, new = (source.reader(operand, consecutive(rank)) for operand in operands)
         body = f"""
             if (has_failed()) {{ return; }}
-            let place = (i / {step} * {length} + {index}(i)) * {step} + i % {step};
-            let at = {source.parameter(x.address.offset)} + place;
+            let at = {start}(i) + {index}(i) * {source.number(x.address.strides[axis])};
             {source.bind(x.slot, element, written=True)}[at] = {element}({new}(i));"""
         return _each(source, math.prod(updates.shape), body)
 

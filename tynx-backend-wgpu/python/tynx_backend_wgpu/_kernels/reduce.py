@@ -11,7 +11,7 @@ from .._dtypes import FORMS, greatest, least, words_of
 from .._planner import VECTOR_THRESHOLD, Planner, Stores
 from .._scalars import template
 from .._source import Launch, Source
-from .._values import Value
+from .._values import Load, Value
 from . import ceil_div, consecutive, power_of_two
 
 _THREADS = 256
@@ -130,7 +130,7 @@ def reduce_last(planner: Planner, operation: str, value: Value, rank: int, by_ro
             }}"""
         return source.launch(_THREADS, tiles * splits, main)
 
-    name = f"{planner.primitive}: reduce {results}×{length}"
+    name = f"{planner.primitive}: reduce {results!r}×{length!r}"
     result: Value = planner.kernel(
         name, (splits, *shape), value.dtype, core, [value], results * length
     )
@@ -168,7 +168,7 @@ def map_rows(
     stages: Sequence[tuple[str, str]],
     result: str,
     number: float = 0.0,
-) -> Value:
+) -> Load:
     """Reduce each row of float32 operands a few times over, then map it, all in one kernel.
 
     A stage is an operation and what it reduces. Expressions see the operands as x0, x1 …, the

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._dtypes import FORMS
 from .._planner import Stores
 from .._source import Groups, Source, loads_vectors
-from .._values import Load, is_half
+from .._values import Affine, Load, is_half, replaced
 from . import ceil_div
 
 
@@ -28,6 +29,10 @@ class Tile(NamedTuple):
     threads: int
     speed: float = 1.0
     """Its arithmetic rate on a busy GPU, relative to the best float32 tile's."""
+    double: bool = False
+    """Whether it alternates between two places in shared memory, which saves a barrier."""
+    staged: int = 2
+    """On matrix units, the blocks that a subgroup passes through shared memory at a time."""
 
     def groups(self, problem: Problem, chunk: int) -> int:
         """The workgroups of a product whose depth is split into chunks."""
@@ -53,6 +58,26 @@ class Operand(NamedTuple):
 
         return cls(load, groups, distance(2) < distance(1))
 
+    def in_pairs(self) -> Operand | None:
+        """Its float16 elements two to a word, if eight of them can be fetched at once."""
+        load, vector = self.load, 1 + self.along_depth
+        axis = self.groups[vector][-1] if self.groups[vector] else None
+        if axis is None or not is_half(load):
+            return None
+        offset, strides = load.address
+        others = [s for at, s in enumerate(strides) if at != axis and load.shape[at] > 1]
+        if strides[axis] != 1 or any(n % 2 for n in (offset, load.shape[axis], *others)):
+            return None
+        if any(guard.strides[axis] for guard, _ in load.guards):
+            return None
+        halved = tuple(1 if at == axis else stride // 2 for at, stride in enumerate(strides))
+        pairs = load._replace(
+            shape=replaced(load.shape, axis, load.shape[axis] // 2),
+            dtype="uint32",
+            address=Affine(offset // 2, halved),
+        )
+        return self._replace(load=pairs) if loads_vectors(pairs, self.groups, vector) else None
+
     def define_fetch(self, source: Source, name: str, ragged: bool, half: bool = False) -> None:
         """Define `name(batch, side, k)`: four elements, zero beyond the depth if `ragged`.
 
@@ -60,28 +85,40 @@ class Operand(NamedTuple):
         float16 memory is not widened.
         """
         sizes = [math.prod(self.load.shape[axis] for axis in axes) for axes in self.groups]
-        half = half and is_half(self.load)
+        half = half and is_half(self.load) and self.load.dtype != "uint32"
         vector, wgsl = 1 + self.along_depth, "f16" if half else FORMS[self.load.dtype].wgsl
         whole = sizes[vector] % 4 == 0
         read = source.reader(self.load, self.groups, vector if whole else None, half)
         last = [source.number(sizes[g] - (4 if whole and g == vector else 1)) for g in (1, 2)]
 
-        def element(side: str, k: str, zero: str) -> str:
-            if not ragged:
-                return f"{read}(batch, min({side}, {last[0]}), {k})"
-            code = f"{read}(batch, min({side}, {last[0]}), min({k}, {last[1]}))"
-            return f"select({zero}, {code}, {k} <= {last[1]})"
+        def element(target: str, side: str, k: str) -> str:
+            # A `select` would wait for the element here, and not where it is first needed.
+            code = f"{target} = {read}(batch, min({side}, {last[0]}), {k});"
+            return f"if ({k} <= {last[1]}) {{ {code} }}" if ragged else code
 
-        if whole:
-            code = element("side", "k", f"vec4<{wgsl}>()")
-        else:
-            places = [
-                ("side", f"k + {i}u") if vector == 2 else (f"side + {i}u", "k") for i in range(4)
-            ]
-            code = f"vec4({', '.join(element(*place, f'{wgsl}()') for place in places)})"
-        source.parts.append(
-            f"fn {name}(batch: u32, side: u32, k: u32) -> vec4<{wgsl}> {{ return {code}; }}"
+        lanes = (
+            element(f"four[{i}]", *(("side", f"k + {i}u") if vector == 2 else (f"side + {i}u", "k")))
+            for i in range(4)
         )
+        source.parts.append(f"""
+            fn {name}(batch: u32, side: u32, k: u32) -> vec4<{wgsl}> {{
+                var four = vec4<{wgsl}>();
+                {element("four", "side", "k") if whole else " ".join(lanes)}
+                return four;
+            }}""")
+
+
+def shares(lines: int, vectors: int, threads: int) -> Iterator[tuple[str, str]]:
+    """For each turn, WGSL for the line and the vector in it that a thread copies."""
+    for start in range(0, lines * vectors, threads):
+        if start + threads > lines * vectors:  # Threads beyond the block repeat its start.
+            at = f"(thread + {start}u) % {lines * vectors}u"
+        elif threads % vectors:
+            at = f"(thread + {start}u)"
+        else:
+            yield f"(thread / {vectors}u + {start // vectors}u)", f"(thread % {vectors}u)"
+            continue
+        yield f"({at} / {vectors}u)", f"({at} % {vectors}u)"
 
 
 def define_put(source: Source, stores: Stores, problem: Problem, dtype: str) -> None:
@@ -116,16 +153,22 @@ def locate(source: Source, problem: Problem, tile: Tile, chunk: int) -> str:
         let end = min(first + {source.number(chunk)}, {source.number(problem.depth)});"""
 
 
-def pipelined(fetches: list[str], writes: list[str], multiply: str, step: int) -> str:
-    """The loop from `first` to `end`. The next tile is fetched, at {k}, during `multiply`."""
+def pipelined(fetches: list[str], writes: list[str], multiply: str, step: int, other: int = 0) -> str:
+    """The loop from `first` to `end`. The next tile is fetched, at {k}, during `multiply`.
+
+    `writes` go `there`, and `multiply` reads `here`: at zero, and in turn at any `other` place.
+    """
     begin = " ".join(f"var next{n} = {code.format(k='first')};" for n, code in enumerate(fetches))
     fetch = " ".join(f"next{n} = {code.format(k='k')};" for n, code in enumerate(fetches))
     return f"""
         {begin}
+        var there = 0u;
         for (var k = first + {step}u; k < end + {step}u; k += {step}u) {{
             {" ".join(write.format(f"next{n}") for n, write in enumerate(writes))}
             workgroupBarrier();
+            let here = there;
+            {f"there = {other}u - here;" if other else ""}
             if (k < end) {{ {fetch} }}
             {multiply}
-            workgroupBarrier();
+            {"" if other else "workgroupBarrier();"}
         }}"""

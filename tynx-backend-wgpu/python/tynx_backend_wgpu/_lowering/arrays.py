@@ -98,7 +98,7 @@ def _checked(planner: Planner, indices: Value, size: int) -> Load:
     planner.check_count(size)
     if planner.limit_of(indices) <= size:
         return planner.plain(planner.cast(indices, "uint32"))
-    site = planner.fault(IndexError, f"index {{value}} is out of range for an axis of size {size}")
+    site = planner.fault(IndexError, "index {value} is out of range for an axis of size {limit}", size)
     code = "select({0}.x, 0u, report(({0}.y != 0u) | ({0}.x >= {1}), {2}, {0}))"
     term = planner.term(code, "uint32", indices, values.constant(size, "uint32"), site)
     return planner.checked_indices.setdefault((indices, size), planner.checked(term))
@@ -135,7 +135,8 @@ def _take(planner: Planner, x: Value, indices: Value, axis: int) -> Value:
 
 def _may_overwrite(planner: Planner, x: Value) -> bool:
     """Threads cannot write parts of a word apart, nor elements that repeat."""
-    return x in planner.spent and values.is_row_major(x) and x.dtype not in ("int8", "uint8")
+    is_dense = x in planner.spent and values.is_row_major(values.permute(x, values.memory_order(x)))
+    return is_dense and x.dtype not in ("int8", "uint8")
 
 
 def _scatter(

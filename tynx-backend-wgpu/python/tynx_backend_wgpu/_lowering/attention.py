@@ -130,7 +130,7 @@ def _fused(planner: Planner, heads: Heads) -> Value | None:
     places = None if heads.places is None else values.expand(heads.places, (*lead, rows))
     work = Attention(q, k, v, heads.mask, heads.scale, places, heads.window)
     result = planner.kernel(
-        f"{planner.primitive} {'×'.join(map(str, work.sizes[:4]))}",
+        f"{planner.primitive} {'×'.join(map(repr, work.sizes[:4]))}",
         (lead[0], rows, *lead[1:], v.shape[4]),
         "float32",
         functools.partial(kernel, work=work, adapter=adapter),

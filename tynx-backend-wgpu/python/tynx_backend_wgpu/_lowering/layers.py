@@ -86,6 +86,7 @@ _INVERSE_ROOT = "inverseSqrt(s0 / n + number)"
 def _rms_norm(planner: Planner, x: Value, weight: Value, eps: float) -> Value:
     operands = [planner.expand(planner.widen(operand), x.shape) for operand in (x, weight)]
     rows = map_rows(planner, operands, [("add", "x0 * x0")], f"x0 * {_INVERSE_ROOT} * x1", eps)
+    planner.norms[rows.slot] = operands[0], operands[1], eps
     return planner.cast(rows, x.dtype)
 
 

@@ -62,8 +62,9 @@ class Replay:
         cells = [tensor._cell for tensor in arguments[len(arguments) - count :]]
         with committing():
             table = [*map(_own_buffer, arguments), *self.plan.snapshot(arguments)]
-            with lending(table, list(enumerate(cells, len(arguments) - count))) as donated:
-                table += run(self._main, table, donated)
+            operands, offers = list(table), list(enumerate(cells, len(arguments) - count))
+            with lending(operands, offers) as donated:
+                table += run(self._main, operands, donated)
                 made = self._made(table)
                 for cell in reversed(cells):
                     rebind(cell, made.pop()._cell.buffer)
