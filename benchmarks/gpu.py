@@ -1,7 +1,7 @@
 """The wgpu backend beside ONNX Runtime's WebGPU provider and PyTorch's CUDA.
 
 The peer "torch" is float32 with TF32 off. "torch-half" is float16, channels last, as a CUDA graph;
-in training it is autocast.
+in training it is autocast. "float32" is tynx on the original of a quantised file.
 
 `python -m benchmarks.gpu [ROW ...]` needs `onnxruntime-ep-webgpu` and a CUDA build of PyTorch.
 The models have random weights, so that it needs no network.
@@ -25,7 +25,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.gpu_models import make_feed, model_path, torch_model
+from benchmarks.gpu_models import int8_path, make_feed, model_path, torch_model
 from benchmarks.measure import Row, measure
 
 # Where NVIDIA's and Mesa's drivers keep the kernels that they have compiled.
@@ -100,6 +100,13 @@ def infer(name: str, batch: int, runtime: str, **options: Any) -> Callable[[], A
         session = tynx.Session(model_path(name), backend="wgpu", **options)
     else:
         session = _webgpu_session(model_path(name))
+    return lambda: session.run(None, feed)
+
+
+def infer_int8(name: str, batch: int) -> Callable[[], Any]:
+    import tynx
+
+    session, feed = tynx.Session(int8_path(name), backend="wgpu"), make_feed(name, batch)
     return lambda: session.run(None, feed)
 
 
@@ -192,6 +199,12 @@ def rows(warm_cache: str) -> list[Row]:
         ours = partial(work, name, batch, "tynx", precision="float16")
         return Row(f"half-{label}", ours, peers, tolerance=1e-2)
 
+    def int8(name: str, batch: int) -> Row:
+        original = {"float32": partial(infer, name, batch, "tynx")}
+        return Row(
+            f"int8-{name}-{batch}", partial(infer_int8, name, batch), original, tolerance=0.1
+        )
+
     warm = [
         row("resnet18-1", infer, "resnet18", 1, "webgpu"),
         row("resnet18-32", infer, "resnet18", 32, "webgpu"),
@@ -207,6 +220,8 @@ def rows(warm_cache: str) -> list[Row]:
         half("minilm-32", infer, "minilm", 32),
         half("vit-32", infer, "vit", 32),
         half("step-gpt2-8", train, "gpt2", 8),
+        int8("resnet18", 32),
+        int8("minilm", 32),
     ]
     first = [
         Row(f"{state}-{name}", partial(first_result, name, cache), {}, "cold")

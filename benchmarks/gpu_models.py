@@ -76,3 +76,15 @@ def model_path(name: str) -> str:
     if name in ("resnet18", "minilm"):
         return random_models.model_path(name)
     return str(models.cached(f"{name}-random", export))
+
+
+def int8_path(name: str) -> str:
+    """From ONNX Runtime's quantisers: dynamic for text, and QDQ for images."""
+
+    def quantize(target: Path) -> None:
+        from benchmarks.quantizers import with_onnx_runtime
+
+        form = "int8-dynamic" if name in LENGTHS else "int8"
+        with_onnx_runtime(Path(model_path(name)), target, form, [make_feed(name, 8)])
+
+    return str(models.cached(f"{name}-random-int8", quantize))

@@ -5,6 +5,8 @@ import os
 import pytest
 
 from support import wgpu_adapters
+from tynx_backend_wgpu import tynx_backend
+from tynx_backend_wgpu._kernels import matrices
 from tynx_backend_wgpu._schedule import Kernels
 
 os.environ["TYNX_WGPU_ALLOW_SOFTWARE"] = "1"
@@ -24,3 +26,11 @@ def every_kernel_is_translated():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Kernels, "get", translating)
         yield
+
+
+@pytest.fixture
+def with_matrix_units(monkeypatch):
+    if "matrix units" in tynx_backend(None).adapter.features:
+        return tynx_backend(None)
+    monkeypatch.setattr(matrices, "Matrices", wgpu_adapters.EmulatedMatrices)
+    return wgpu_adapters.apple()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tynx
+from support import small_models
 from support.wgpu_adapters import assert_conforms, variant
 from tynx.backend import Graph, Node, Spec
 from tynx_backend_wgpu import tynx_backend
@@ -68,6 +69,31 @@ def test_each_precision_on_offer_rounds_only_the_operands():
             np.testing.assert_allclose(
                 product(backend, a, b, turned, precision), expected, atol=3e-4
             )
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_projections_of_one_value_are_one_product(has_bias):
+    nodes, weights = [], {"heads": np.array([60, -1, 4])}
+    for i, width in enumerate((16, 8, 24)):
+        weights |= {f"w{i}": normal(10, width)} | ({f"b{i}": normal(width)} if has_bias else {})
+        nodes += [small_models.node("MatMul", f"x w{i}", f"p{i}")]
+        nodes += [small_models.node("Add", f"b{i} p{i}", f"q{i}")] * has_bias
+        nodes += [small_models.node("Reshape", f"{'pq'[has_bias]}{i} heads", f"y{i}")]
+    outputs = {f"y{i}": [60, None, 4] for i in range(3)}
+    proto, feed = (
+        small_models.model(nodes, {"x": [60, 10]}, outputs, weights),
+        {"x": normal(60, 10)},
+    )
+    session = tynx.Session(proto, backend="wgpu")
+    small_models.assert_same(session.run(None, feed), small_models.ort_run(proto, feed))
+    assert len(tynx.profiler.profile(session.run, None, feed, repeat=1).steps) == 1
+
+
+def test_a_product_that_is_only_transposed_is_made_that_way():
+    a, b, c = normal(9, 5), normal(5, 12), normal(12, 9)
+    function, inputs = tynx.compile(lambda a, b, c: (a @ b).t() + c), list(map(on_gpu, (a, b, c)))
+    np.testing.assert_allclose(function(*inputs).numpy(), (a @ b).T + c, atol=1e-5)
+    assert len(tynx.profiler.profile(function, *inputs, repeat=1).steps) == 1
 
 
 def test_arrays_beyond_one_row_of_workgroups_and_one_round_of_staging():
@@ -181,7 +207,9 @@ def test_training_moves_no_data_and_leaves_memory_flat(monkeypatch):
 
 def test_sizes_that_never_recur_are_not_planned_and_one_that_does_is(monkeypatch):
     plans, plan = [], Executable.plan
-    monkeypatch.setattr(Executable, "plan", lambda *call: plans.append(call) or plan(*call))
+    monkeypatch.setattr(
+        Executable, "plan", lambda *call, **how: plans.append(call) or plan(*call, **how)
+    )
     function = tynx.compile(lambda x, ids: x.cos().gather(0, ids).exp().sum(), fullgraph=True)
 
     def check(size):
@@ -191,9 +219,9 @@ def test_sizes_that_never_recur_are_not_planned_and_one_that_does_is(monkeypatch
 
     for size in range(10, 30):
         check(size)
-    assert len(plans) == 2
+    assert len(plans) == 4  # Two whole ones, and then a tape for each width of a sum's team.
     with pytest.raises(IndexError, match="29"):
         function(on_gpu(normal(29)), on_gpu(np.full(29, 29)))
     for _ in range(40):
         check(29)
-    assert len(plans) == 3
+    assert len(plans) == 5

@@ -6,11 +6,11 @@ import pytest
 import tynx
 from support import small_models
 from support.mixed_precision import MixedPrecision
-from support.wgpu_adapters import EmulatedMatrices, apple, one_node, variant
+from support.wgpu_adapters import assert_conforms, one_node, run_node, variant
 from tynx.backend import Graph, Node, Spec
 from tynx_backend_wgpu import _schedule, tynx_backend
 from tynx_backend_wgpu._backend import open_adapter
-from tynx_backend_wgpu._kernels import gemm, matrices
+from tynx_backend_wgpu._kernels import gemm, gemm_half
 
 X, WEIGHT = small_models.normal(200, 300), small_models.normal(300, 133)
 
@@ -64,11 +64,8 @@ def test_float32_written_into_widened_float16_keeps_its_digits():
     assert x.tolist() == [1, 1 + 2**-20, 1, 1]
 
 
-def test_what_only_products_read_is_stored_as_float16(monkeypatch):
-    backend, sizes = tynx_backend(None), []
-    if "matrix units" not in backend.adapter.features:
-        monkeypatch.setattr(matrices, "Matrices", EmulatedMatrices)
-        backend = apple()
+def test_what_only_products_read_is_stored_as_float16(with_matrix_units, monkeypatch):
+    backend, sizes = with_matrix_units, []
     numbering = _schedule._number_slots
     monkeypatch.setattr(
         _schedule, "_number_slots", lambda *a: sizes.append(numbering(*a)[1]) or numbering(*a)
@@ -95,6 +92,19 @@ def test_lines_of_an_odd_length_are_aligned_for_a_large_product(monkeypatch):
     result = tynx_backend(None).to_numpy(executable.run(inputs, ())[0])
     np.testing.assert_allclose(result, a @ b, atol=1e-5)
     assert [step[0] for step in executable.profile(inputs)][:2] == ["align"] * 2
+
+
+@pytest.mark.parametrize("layer", ["conv_quantized", "matmul_quantized"])
+def test_layers_on_codes_are_exact_on_matrix_units(with_matrix_units, layer):
+    assert_conforms(with_matrix_units, layer)
+
+
+def test_every_tile_for_matrix_units(with_matrix_units, monkeypatch):
+    a, b = (small_models.normal(*shape).astype(np.float16) for shape in ((300, 104), (104, 264)))
+    for tile in gemm_half.tiles(with_matrix_units.adapter):
+        monkeypatch.setattr(gemm, "choose", lambda *_, tile=tile: (tile, 2 * tile.depth))
+        [result] = run_node(with_matrix_units, "matmul", [a, b], [(300, 264)])
+        np.testing.assert_allclose(result, a.astype(float) @ b, rtol=1e-3, atol=1e-4)
 
 
 class TestMixedPrecision(MixedPrecision):

@@ -4,15 +4,10 @@ import numpy as np
 import pytest
 
 import tynx
-from support import small_models
-from support.decoders import Loop, oracle
-from support.tiny_language_models import HEAD, genai_folder
-from support.wgpu_adapters import EmulatedMatrices, apple, one_node, run_node, variant
+from support.wgpu_adapters import one_node, run_node, variant
 from tynx.extend.primitives import PRIMITIVES
-from tynx_backend_wgpu import _adapter, tynx_backend
+from tynx_backend_wgpu import _adapter
 from tynx_backend_wgpu._backend import open_adapter
-from tynx_backend_wgpu._executable import Executable
-from tynx_backend_wgpu._kernels import matrices
 from tynx_backend_wgpu._lowering import attention
 
 RANDOM = np.random.default_rng(0)
@@ -44,14 +39,6 @@ def test_each_float32_kernel(sizes):
     expected = weights(q, k, mask, 0.3) @ v
     [result] = run_node(variant(kind="discrete"), "attention", arrays, [expected.shape], scale=0.3)
     np.testing.assert_allclose(result, expected, atol=2e-5)
-
-
-@pytest.fixture
-def with_matrix_units(monkeypatch):
-    if "matrix units" in tynx_backend(None).adapter.features:
-        return tynx_backend(None)
-    monkeypatch.setattr(matrices, "Matrices", EmulatedMatrices)
-    return apple()
 
 
 def test_the_kernel_for_matrix_units(with_matrix_units):

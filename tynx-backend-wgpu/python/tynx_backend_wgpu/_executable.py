@@ -17,6 +17,7 @@ from ._bound import Bound
 from ._eager import EagerBackend
 from ._plan import Buffer, Layout, Plan, lower_graph
 from ._planner import Planner
+from ._rewrites import rewritten
 from ._values import Shape, Term, Value
 
 _MAX_PLANS = 8
@@ -104,12 +105,15 @@ class Executable:
         graph = self._graph
         uses = Counter([*graph.outputs, *(i for node in graph.nodes for i in node.inputs)])
         targets = {node.inputs[0] for node in graph.nodes if node.primitive == "scatter"}
-        return {at for at, index in enumerate(graph.inputs) if index in targets and uses[index] == 1}
+        return {
+            at for at, index in enumerate(graph.inputs) if index in targets and uses[index] == 1
+        }
 
     def plan(self, layouts: Sequence[Layout], spent: Shape, checked: bool = False) -> Plan:
         """With `checked`, the nodes are known to give the results that the graph declares."""
         self._check(layouts)
-        graph, planner = self._graph, Planner(self._backend.adapter, self._half)
+        adapter = self._backend.adapter
+        graph, planner = self._graph, Planner(adapter, self._half)
         indices = [*graph.inputs, *self._constants]
         loads = [x.load() for x in (*layouts, *(c.layout for c in self._constants.values()))]
         known: dict[int, Value] = {
@@ -119,11 +123,12 @@ class Executable:
         }
         known.update(zip(indices, loads, strict=True))
         planner.spent = {loads[position] for position in spent}
+        graph = rewritten(graph, adapter.max_buffer_bytes // 8)
         results = lower_graph(planner, known, graph, checked)
         if planner.checks_after_overwriting():
             return self.plan(layouts, (), checked)
-        for index, value in known.items():
-            self._check_declared(index, value)
+        for index in known.keys() & range(len(self._graph.values)):
+            self._check_declared(index, known[index])
         planner.primitive, planner.label = "pointwise", ""
         steady = {*graph.stable, *self._constants}
         stable = [position for position, index in enumerate(indices) if index in steady]
@@ -160,7 +165,13 @@ class Executable:
 
         return Interpreter(self._graph, self._backend).watch(inputs, check)
 
-    def run(self, inputs: Sequence[Buffer], donated: Sequence[int], /, report: _native.Storage | None = None) -> Sequence[Buffer]:
+    def run(
+        self,
+        inputs: Sequence[Buffer],
+        donated: Sequence[int],
+        /,
+        report: _native.Storage | None = None,
+    ) -> Sequence[Buffer]:
         self._runs += 1
         if not (self._plans or self._plans_at_once) and (
             self._family is None or self._runs <= self._family.patience

@@ -27,17 +27,15 @@ def without_dead(steps: Sequence[Step], results: Collection[Slot]) -> list[Step]
 
 def split_stable(steps: Sequence[Step], stable: Collection[Slot]) -> tuple[list[Step], list[Step]]:
     """The steps that depend on stable slots alone, as packing weights does, and the rest."""
-    writers = Counter(slot for step in steps for slot in step.writes())
-    known, ahead, rest = set(stable), [], []
+    known, changing = set(stable), set[Slot]()
     for step in steps:
-        reads, writes = step.reads(), step.writes()
-        steady = reads and reads <= known and not step.transient
-        if steady and all(writers[slot] == 1 for slot in writes):
-            known |= writes
-            ahead.append(step)
-        else:
-            rest.append(step)
-    return ahead, rest
+        reads = step.reads()
+        is_steady = reads and reads <= known and not reads & changing and not step.transient
+        (known if is_steady else changing).update(step.writes())
+    # Only the last steps of a plan write several slots, and no other step writes those.
+    ahead = [step for step in steps if step.writes() and not step.writes() & changing]
+    early = set(ahead)
+    return ahead, [step for step in steps if step not in early]
 
 
 def _in_order(load: Load, size: int) -> bool:

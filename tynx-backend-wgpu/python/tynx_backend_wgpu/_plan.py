@@ -26,7 +26,12 @@ _WITH_OTHER_RESULTS = {"adam_update", "layer_norm_backward"}
 _RULED_BY_CORE = {"suppress_boxes", "rotary", "rms_norm", "rms_norm_backward", "conv_integer"}
 _RULED_BY_CORE |= {"recurrent", "recurrent_forward", "recurrent_backward", "top_k"}
 _RULED_BY_CORE |= {"causal_attention", "causal_attention_backward"}
-_RULED_BY_CORE |= {"matmul_blocks", "matmul_blocks_input_grad"}
+_RULED_BY_CORE |= {
+    "matmul_blocks",
+    "matmul_blocks_input_grad",
+    "conv_quantized",
+    "matmul_quantized",
+}
 """tynx-burn has the shape rules of the others, and they are faster there."""
 _MAX_EXPANDED = 1 << 24
 
@@ -190,7 +195,9 @@ class Plan:
             self._prepared = (sources, prepared)
         return storages + prepared
 
-    def run(self, storages: list[_native.Storage], report: _native.Storage | None = None) -> list[Buffer]:
+    def run(
+        self, storages: list[_native.Storage], report: _native.Storage | None = None
+    ) -> list[Buffer]:
         """With a `report`, a failed check does not raise: it sets the first word of that."""
         storages = self._with_prepared(storages)
         if self._main is not None:

@@ -50,7 +50,7 @@ class Step:
     checks: bool = False
     """Whether it can report a fault, and so must run even if nothing reads its result."""
     transient: bool = False
-    """Whether its result is too large to keep between runs, even if its operands never change."""
+    """Whether it is done in every run, even if its operands never change."""
 
     def reads(self) -> set[Slot]:
         return set(values.slots_of([*self.operands, *(value for _, value in self.stores)]))

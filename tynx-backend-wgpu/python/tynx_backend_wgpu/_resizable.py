@@ -81,7 +81,9 @@ class _Cut:
             own = set(made)
             read = list(dict.fromkeys(i for node in nodes for i in node.inputs if i not in own))
             outputs = [index for index in made if index in needed]
-            constants = {i: graph.constants[i] for i in read if i in graph.constants and not is_sized}
+            constants = {
+                i: graph.constants[i] for i in read if i in graph.constants and not is_sized
+            }
             inputs = [index for index in read if index not in constants]
             local = {index: at for at, index in enumerate([*inputs, *constants, *made])}.__getitem__
             part = Graph(

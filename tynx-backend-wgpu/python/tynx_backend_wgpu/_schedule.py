@@ -144,7 +144,9 @@ class Schedule:
         value = (high << 32 | low) - (high >> 31 << 64)
         raise error(message.replace("{value}", str(value)).replace("{limit}", str(limit)))
 
-    def run(self, given: Sequence[_native.Storage], flush: bool, report: _native.Storage | None = None) -> list[_native.Storage]:
+    def run(
+        self, given: Sequence[_native.Storage], flush: bool, report: _native.Storage | None = None
+    ) -> list[_native.Storage]:
         results, fault = self._on_device.run([given[i] for i in self.inputs], flush, report)
         if fault:
             self._raise(*fault)

@@ -32,7 +32,11 @@ def _before_norm(planner: Planner, x: Value) -> tuple[Value, Value | None, float
         source, gains, eps = planner.norms[x.slot]
         is_whole = (math.prod(source.shape[:-1]), source.shape[-1]) == x.shape
         if is_whole and values.is_plain(gains):
-            return values.reshape(planner.row_major(source), x.shape), values.reshape(gains, x.shape), eps
+            return (
+                values.reshape(planner.row_major(source), x.shape),
+                values.reshape(gains, x.shape),
+                eps,
+            )
     return x, None, 0.0
 
 

@@ -25,10 +25,13 @@ _ALIGN_FROM = 512
 
 def estimate(problem: Problem, tile: Tile, chunk: int, units: int) -> float:
     """A product's time, in that of one multiply-add on one unit. The constants fit an H100."""
-    rounds, splits = ceil_div(tile.groups(problem, chunk), units), ceil_div(problem.depth, chunk)
-    # A unit with few threads cannot hide the latency of memory.
-    stalls = 1 + 64 / (rounds * tile.threads)
-    time = rounds * tile.rows * tile.columns * (chunk + 24) * stalls / tile.speed
+    waves, rest = divmod(tile.groups(problem, chunk), units * tile.resident)
+    last, splits = ceil_div(rest, units), ceil_div(problem.depth, chunk)
+    # A unit with few workgroups cannot hide the latency of memory, and a late few crowd together.
+    last += (last > 0) * (tile.resident - last) * (0.8 if waves else 0.35)
+    # Starting and ending a tile takes as long at any speed.
+    steps = chunk / tile.speed + 45
+    time = (waves * tile.resident + last) * tile.rows * tile.columns * steps
     partial_sums = splits * problem.batch * problem.rows * problem.columns
     return time + (splits > 1) * (5e5 + 54 * partial_sums / units)
 
@@ -42,7 +45,7 @@ def choose(problem: Problem, tiles: Sequence[Tile], adapter: Adapter) -> tuple[T
     for tile in tiles:
         whole = tile.groups(problem, problem.depth)
         # Split so as to just fill a whole number of rounds.
-        for rounds in (0, 1, 2, 3, 4, 6, 8):
+        for rounds in (0, 1, 2, 3, 4, 5, 6, 8):
             splits = max(min(rounds * adapter.units // whole, most), fewest)
             options.append((tile, ceil_div(problem.depth, splits * tile.depth) * tile.depth))
     return min(options, key=lambda option: estimate(problem, option[0], option[1], adapter.units))
@@ -106,7 +109,9 @@ def gemm(
     def core(source: Source, stores: Stores) -> Launch:
         if half:
             return gemm_half.kernel(source, stores, left, right, problem, tile, chunk, adapter)
-        return gemm_plain.kernel(source, stores, left, right, problem, tile, chunk, adapter, bytewise)
+        return gemm_plain.kernel(
+            source, stores, left, right, problem, tile, chunk, adapter, bytewise
+        )
 
     name = f"{planner.primitive} {'×'.join(map(repr, problem))}"
     partial_shape, loads = (ceil_div(problem.depth, chunk), *shape), [left.load, right.load]

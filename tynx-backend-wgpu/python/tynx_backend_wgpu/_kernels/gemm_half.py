@@ -9,16 +9,19 @@ from . import matrices
 from .matrices import SUBGROUP
 from .tiling import Operand, Problem, Tile, locate, pipelined, shares
 
-# Under Vulkan an NVIDIA unit shares 64 KiB, so two workgroups overlap only below 32 each.
+# Under Vulkan, all the workgroups on an NVIDIA unit share 48 KiB.
 _TILES = {
     16: [
-        Tile(128, 256, 32, 256, 5.2),
-        Tile(128, 128, 32, 128, 5.0),
-        Tile(96, 128, 32, 128, 4.5),
-        Tile(128, 64, 32, 128, 3.6),
-        Tile(64, 64, 64, 128, 2.9),
+        Tile(128, 256, 32, 256, 1, 5.4),
+        Tile(128, 128, 64, 256, 1, 5.4),
+        Tile(128, 128, 32, 128, 2, 5.2),
+        Tile(96, 128, 32, 128, 2, 4.8),
+        Tile(64, 128, 32, 128, 2, 4.2),
+        Tile(128, 64, 32, 128, 2, 4.0),
+        Tile(64, 64, 32, 128, 3, 3.6),
+        Tile(64, 64, 64, 128, 2, 3.7),
     ],
-    8: [Tile(64, 64, 16, 128, 2.9)],
+    8: [Tile(64, 64, 16, 128, 2, 2.9, staged=2)],
 }
 _PADDING = 2
 """Vectors added to each line of a tile: it stays 16-byte aligned, and its lines change banks."""
@@ -58,13 +61,19 @@ def _staging(
         fetches.append(f"fetch_{name}(batch, {at})")
         place = f"{width // 4}u * ({line} * {(size + 4 * _PADDING) // width}u + {within})"
         fours = ["vec4<f16>({0})"] if pairs is None else ["halves({0}.xy)", "halves({0}.zw)"]
-        writes.append(" ".join(f"{name}_tile_set({place} + {i}u, {x});" for i, x in enumerate(fours)))
+        writes.append(
+            " ".join(f"{name}_tile_set({place} + {i}u, {x});" for i, x in enumerate(fours))
+        )
     return fetches, writes
 
 
 def _define_put(source: Source, stores: Stores, problem: Problem, tile: Tile, side: int) -> None:
     """Define `put(matrix, row, column, start, lane)` for the blocks that a subgroup has staged."""
-    width, span, pitch = (4 if problem.columns % 4 == 0 else 1), tile.staged * side, _staged_pitch(tile, side)
+    width, span, pitch = (
+        (4 if problem.columns % 4 == 0 else 1),
+        tile.staged * side,
+        _staged_pitch(tile, side),
+    )
     across, turns = span // width, side * span // width // SUBGROUP
     source.storer(stores, width == 4, "float32")
     rows, columns = source.number(problem.rows), source.number(problem.columns)
@@ -102,7 +111,10 @@ def kernel(
     units = matrices.Matrices(source, adapter)
     side, quads, subgroups = units.side, units.side // 4, tile.threads // SUBGROUP
     # The squarer a subgroup's share, the less it loads.
-    across = min((2, 1, 4), key=lambda n: tile.rows * n / subgroups + tile.columns / n)
+    across = min(
+        (n for n in (2, 1, 4, 3) if subgroups % n == 0),
+        key=lambda n: tile.rows * n / subgroups + tile.columns / n,
+    )
     # Each subgroup has this many blocks of the result, down and across.
     blocks = {"a": tile.rows // side // (subgroups // across), "b": tile.columns // side // across}
     fetches: list[str] = []
@@ -128,33 +140,20 @@ def kernel(
     _define_put(source, stores, problem, tile, side)
 
     cells = [(r, c) for r in range(blocks["a"]) for c in range(blocks["b"])]
-    multiply, puts = [], []
+    multiply = []
     for k in range(tile.depth // side):
         multiply += [
             f"let {n}{i}_{k} = {code};" for (n, i, at_k), code in loads.items() if at_k == k
         ]
         multiply += [units.accumulate(f"c{r}_{c}", f"a{r}_{k}", f"b{c}_{k}") for r, c in cells]
-    for r, c in cells[::tile.staged]:
-        puts += [
+    # A loop of unknown length keeps one copy of the stores' code, which may be long.
+    cases = []
+    for turn, (r, c) in enumerate(cells[:: tile.staged]):
+        staged = (
             units.store(f"c{r}_{c + i}", "results", f"staged + {i * quads}u", pitch)
             for i in range(tile.staged)
-        ]
-        corner = f"a_corner + (a_block + {r}u) * {side}u, b_corner + (b_block + {c}u) * {side}u"
-        puts += [units.barrier, f"put(matrix_index, {corner}, staged, lane);", units.barrier]
-    if tile.double:
-        cases = []
-        for turn, (r, c) in enumerate(cells[:: tile.staged]):
-            blocks_out = (units.store(f"c{r}_{c + i}", "results", f"staged + {i * quads}u", pitch) for i in range(tile.staged))
-            cases.append(f"case {turn}u: {{ {' '.join(blocks_out)} }}")
-        puts = [f"""
-            for (var turn = 0u; turn < {source.parameter(len(cases))}; turn++) {{
-                switch (turn) {{ {" ".join(cases)} default: {{}} }}
-                {units.barrier}
-                let row = a_corner + (a_block + turn * {tile.staged}u / {blocks["b"]}u) * {side}u;
-                let column = b_corner + (b_block + turn * {tile.staged}u % {blocks["b"]}u) * {side}u;
-                put(matrix_index, row, column, staged, lane);
-                {units.barrier}
-            }}"""]
+        )
+        cases.append(f"case {turn}u: {{ {' '.join(staged)} }}")
     main = f"""
         {units.start}
         {locate(source, problem, tile, chunk)}
@@ -163,5 +162,12 @@ def kernel(
         let staged = subgroup * {side * pitch}u;
         {" ".join(f"var c{r}_{c} = {units.zero()};" for r, c in cells)}
         {pipelined(fetches, writes, " ".join(multiply), tile.depth)}
-        {" ".join(puts)}"""
+        for (var turn = 0u; turn < {source.parameter(len(cases))}; turn++) {{
+            switch (turn) {{ {" ".join(cases)} default: {{}} }}
+            {units.barrier}
+            let row = a_corner + (a_block + turn * {tile.staged}u / {blocks["b"]}u) * {side}u;
+            let column = b_corner + (b_block + turn * {tile.staged}u % {blocks["b"]}u) * {side}u;
+            put(matrix_index, row, column, staged, lane);
+            {units.barrier}
+        }}"""
     return source.launch(tile.threads, tile.groups(problem, chunk), main, units.builtins)

@@ -10,19 +10,19 @@ from .._adapter import Adapter
 from .._dtypes import FORMS
 from .._planner import Stores
 from .._source import Launch, Source
-from .tiling import Operand, Problem, Tile, define_put, locate, pipelined, shares
+from .tiling import Operand, Problem, Tile, locate, pipelined, shares
 
 TILES = [
-    Tile(128, 128, 8, 256, 1.0, double=True),
-    Tile(96, 128, 16, 128, 0.97),
-    Tile(128, 64, 16, 128, 0.93),
-    Tile(64, 128, 16, 128, 0.93),
-    Tile(64, 64, 16, 128, 0.76),
-    Tile(128, 32, 16, 128, 0.74),
-    Tile(32, 32, 16, 64, 0.56),
+    Tile(128, 128, 8, 256, 2, 1.0, double=True),
+    Tile(96, 128, 16, 128, 2, 0.96),
+    Tile(64, 128, 16, 128, 3, 0.93),
+    Tile(128, 64, 16, 128, 3, 0.93),
+    Tile(64, 64, 16, 64, 5, 0.9),
+    Tile(128, 32, 16, 128, 4, 0.74),
+    Tile(32, 32, 16, 64, 8, 0.56),
 ]
 # A CPU spends longer compiling the large tiles than they would save.
-_SOFTWARE_TILE = Tile(32, 32, 8, 64)
+_SOFTWARE_TILE = Tile(32, 32, 8, 64, 1)
 
 
 def tiles(adapter: Adapter) -> list[Tile]:
@@ -74,7 +74,9 @@ def _staging(
         at, k = (line, f"{within} * 4u") if operand.along_depth else (f"{within} * 4u", line)
         fetches.append(f"fetch_{name}(batch, {name}_corner + {at}, {{k}} + {k})")
         place = f"there + {start}u + {k} * {pitch}u + {k} / 8u * 2u + {at} / 4u"
-        turned = (f"tiles_set_one({place} + {j * pitch}u, {at} % 4u, {{0}}[{j}]);" for j in range(4))
+        turned = (
+            f"tiles_set_one({place} + {j * pitch}u, {at} % 4u, {{0}}[{j}]);" for j in range(4)
+        )
         writes.append(" ".join(turned) if operand.along_depth else f"tiles_set({place}, {{0}});")
     return fetches, writes
 
@@ -99,6 +101,46 @@ def _multiply(tile: Tile, step: str) -> str:
     return "\n".join(lines)
 
 
+def _storing(
+    source: Source,
+    stores: Stores,
+    problem: Problem,
+    tile: Tile,
+    dtype: str,
+    results: dict[tuple[int, int], str],
+) -> str:
+    """WGSL that stores vectors, given by their distance from `row` and `column`."""
+    whole, (last_row, last_column) = problem.columns % 4 == 0, max(results)
+    source.storer(stores, whole, dtype)
+    rows, columns = source.number(problem.rows), source.number(problem.columns)
+    start = f"let start = (matrix_index * {rows} + row) * {columns} + column;"
+    # Without a test between them, the stores' own loads overlap.
+    at_once = " ".join(
+        f"store(start + {r}u * {columns} + {c}u, {x});" for (r, c), x in results.items()
+    )
+    if source.specialised and not (problem.rows % tile.rows or problem.columns % tile.columns):
+        return start + at_once
+    cases = (
+        f"case {turn}u: {{ four = {x}; down = {r}u; along = {c}u; }}"
+        for turn, ((r, c), x) in enumerate(results.items())
+    )
+    lanes = f"for (var j = 0u; j < min(4u, {columns} - column - along); j++) {{ store(i + j, four[j]); }}"
+    is_inside = f"(row + {last_row}u < {rows}) & (column + {last_column}u < {columns})"
+    return f"""
+        {start}
+        {f"if ({is_inside}) {{ {at_once} return; }}" if whole else ""}
+        for (var turn = 0u; turn < {source.parameter(len(results))}; turn++) {{
+            var four = vec4<{FORMS[dtype].wgsl}>();
+            var down = 0u;
+            var along = 0u;
+            switch (turn) {{ {" ".join(cases)} default: {{}} }}
+            if ((row + down < {rows}) & (column + along < {columns})) {{
+                let i = start + down * {columns} + along;
+                {"store(i, four);" if whole else lanes}
+            }}
+        }}"""
+
+
 def kernel(
     source: Source,
     stores: Stores,
@@ -121,16 +163,14 @@ def kernel(
         operand.define_fetch(source, f"fetch_{name}", problem.depth % tile.depth != 0)
         fetched, written = _staging(name, operand, side, start, tile)
         fetches, writes = fetches + fetched, writes + written
-    define_put(source, stores, problem, a.load.dtype)
 
     row_quads, column_quads = _quads(tile)
     cells = [(r, i, c) for r in range(row_quads) for i in range(4) for c in range(column_quads)]
     down, across = tile.rows // row_quads, tile.columns // column_quads
-    puts = [
-        f"put(matrix_index, row + {r * down + i}u, column + {c * across}u, c{r}{i}{c});"
-        for r, i, c in cells
-    ]
-    loop = pipelined(fetches, writes, _multiply(tile, step), tile.depth, _vectors(tile) * tile.double)
+    results = {(r * down + i, c * across): f"c{r}{i}{c}" for r, i, c in cells}
+    loop = pipelined(
+        fetches, writes, _multiply(tile, step), tile.depth, _vectors(tile) * tile.double
+    )
     # 32 neighbouring threads cover 4 by 8 blocks, and so read the fewest different vectors.
     main = f"""
         {locate(source, problem, tile, chunk)}
@@ -140,5 +180,5 @@ def kernel(
         {loop}
         let row = a_corner + a_quad * 4u;
         let column = b_corner + b_quad * 4u;
-        {" ".join(puts)}"""
+        {_storing(source, stores, problem, tile, a.load.dtype, results)}"""
     return source.launch(tile.threads, tile.groups(problem, chunk), main)

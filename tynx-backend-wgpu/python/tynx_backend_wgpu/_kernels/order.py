@@ -148,6 +148,7 @@ def overwrite(planner: Planner, x: Load, indices: Load, updates: Value, axis: in
 
     count = math.prod(updates.shape)
     step = Step("scatter in place", planner.label, count, [], core, [x, *operands], x.slot)
+    step.transient = True
     planner.steps.append(step)
     planner.spent.remove(x)  # It is the result now, which may have more readers.
     planner.overwritten.add(x.slot)

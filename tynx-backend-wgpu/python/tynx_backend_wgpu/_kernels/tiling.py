@@ -1,4 +1,4 @@
-"""What the tiled matrix kernels share: finding a tile, fetching its operands and storing it."""
+"""What the tiled matrix kernels share: finding a tile, and fetching its operands."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._dtypes import FORMS
-from .._planner import Stores
 from .._source import Groups, Source, loads_vectors
 from .._values import Affine, Load, is_half, replaced
 from . import ceil_div
@@ -27,11 +26,13 @@ class Tile(NamedTuple):
     columns: int
     depth: int
     threads: int
+    resident: int
+    """How many workgroups a unit runs at once, for its registers and shared memory."""
     speed: float = 1.0
     """Its arithmetic rate on a busy GPU, relative to the best float32 tile's."""
     double: bool = False
     """Whether it alternates between two places in shared memory, which saves a barrier."""
-    staged: int = 2
+    staged: int = 1
     """On matrix units, the blocks that a subgroup passes through shared memory at a time."""
 
     def groups(self, problem: Problem, chunk: int) -> int:
@@ -97,7 +98,9 @@ class Operand(NamedTuple):
             return f"if ({k} <= {last[1]}) {{ {code} }}" if ragged else code
 
         lanes = (
-            element(f"four[{i}]", *(("side", f"k + {i}u") if vector == 2 else (f"side + {i}u", "k")))
+            element(
+                f"four[{i}]", *(("side", f"k + {i}u") if vector == 2 else (f"side + {i}u", "k"))
+            )
             for i in range(4)
         )
         source.parts.append(f"""
@@ -121,21 +124,6 @@ def shares(lines: int, vectors: int, threads: int) -> Iterator[tuple[str, str]]:
         yield f"({at} / {vectors}u)", f"({at} % {vectors}u)"
 
 
-def define_put(source: Source, stores: Stores, problem: Problem, dtype: str) -> None:
-    """Define `put(matrix, row, column, four)`, which stores whatever falls inside the result."""
-    whole = problem.columns % 4 == 0
-    source.storer(stores, whole, dtype)
-    rows, columns = source.number(problem.rows), source.number(problem.columns)
-    lanes = f"for (var j = 0u; j < min(4u, {columns} - column); j++) {{ store(i + j, four[j]); }}"
-    source.parts.append(f"""
-        fn put(matrix_index: u32, row: u32, column: u32, four: vec4<{FORMS[dtype].wgsl}>) {{
-            if ((row < {rows}) & (column < {columns})) {{
-                let i = (matrix_index * {rows} + row) * {columns} + column;
-                {"store(i, four);" if whole else lanes}
-            }}
-        }}""")
-
-
 def locate(source: Source, problem: Problem, tile: Tile, chunk: int) -> str:
     """WGSL that finds a workgroup's matrix, corner and range of depth."""
     across = source.number(ceil_div(problem.columns, tile.columns))
@@ -153,7 +141,9 @@ def locate(source: Source, problem: Problem, tile: Tile, chunk: int) -> str:
         let end = min(first + {source.number(chunk)}, {source.number(problem.depth)});"""
 
 
-def pipelined(fetches: list[str], writes: list[str], multiply: str, step: int, other: int = 0) -> str:
+def pipelined(
+    fetches: list[str], writes: list[str], multiply: str, step: int, other: int = 0
+) -> str:
     """The loop from `first` to `end`. The next tile is fetched, at {k}, during `multiply`.
 
     `writes` go `there`, and `multiply` reads `here`: at zero, and in turn at any `other` place.

@@ -10,7 +10,7 @@ from tynx.backend import Settings, Spec
 from .._adapter import Adapter
 from .._kernels import boxes
 from .._kernels.reduce import MAX_ROW
-from . import arrays, attention, layers, pointwise, quantized, recurrent, windows
+from . import arrays, attention, coded, layers, pointwise, quantized, recurrent, windows
 
 LOWERINGS: dict[str, Callable[..., Any]] = {
     **pointwise.LOWERINGS,
@@ -18,6 +18,7 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     **layers.LOWERINGS,
     **windows.LOWERINGS,
     **quantized.LOWERINGS,
+    **coded.LOWERINGS,
     **attention.LOWERINGS,
     "suppress_boxes": boxes.suppress_boxes,
     **recurrent.LOWERINGS,
@@ -32,6 +33,8 @@ def accepts(adapter: Adapter, primitive: str, inputs: Sequence[Spec], settings: 
         keys = inputs[2].shape[2]
         filled = not any(0 in spec.shape for spec in inputs)
         return filled and inputs[0].dtype != "float64" and keys <= MAX_ROW
+    if primitive in coded.LOWERINGS:
+        return "matrix units" in adapter.features
     if primitive in recurrent.LOWERINGS:
         return recurrent.accepts(adapter, primitive, inputs)
     if primitive == "suppress_boxes":

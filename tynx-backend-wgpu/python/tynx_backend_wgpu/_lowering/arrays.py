@@ -98,7 +98,9 @@ def _checked(planner: Planner, indices: Value, size: int) -> Load:
     planner.check_count(size)
     if planner.limit_of(indices) <= size:
         return planner.plain(planner.cast(indices, "uint32"))
-    site = planner.fault(IndexError, "index {value} is out of range for an axis of size {limit}", size)
+    site = planner.fault(
+        IndexError, "index {value} is out of range for an axis of size {limit}", size
+    )
     code = "select({0}.x, 0u, report(({0}.y != 0u) | ({0}.x >= {1}), {2}, {0}))"
     term = planner.term(code, "uint32", indices, values.constant(size, "uint32"), site)
     return planner.checked_indices.setdefault((indices, size), planner.checked(term))

@@ -82,7 +82,9 @@ class Decoder:
         is_cpu = tynx.device(first.device).type == "cpu"
         self._roomy = None if is_cpu else RoomyStepper.of(later or first)
 
-    def next_token(self, tokens: Sequence[int], cache: Cache, sampler: Sampler) -> tuple[int, Cache]:
+    def next_token(
+        self, tokens: Sequence[int], cache: Cache, sampler: Sampler
+    ) -> tuple[int, Cache]:
         """The token after `tokens`, and their cache, given the cache of the first few."""
         # A sampler's first token makes a new cache, so no two generations write into one.
         is_later = sampler.vocabulary and cache.length != self._switch
