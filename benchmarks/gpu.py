@@ -68,7 +68,12 @@ def _half_graph(name: str, feed: dict[str, Any]) -> Callable[[], Any]:
         )
         return model(*images).float()
 
-    # Transformers reads a mask on the host, which a graph cannot. These masks hide nothing.
+    # Transformers reads a mask on the host, which a graph cannot. In a graph it makes a mask of its
+    # own instead, which would rule the fused kernels out. None of these masks hides anything.
+    attend = torch.nn.functional.scaled_dot_product_attention
+    torch.nn.functional.scaled_dot_product_attention = lambda *heads, **how: attend(
+        *heads, **how | {"attn_mask": None}
+    )
     if name == "minilm":
         forward = lambda: model(inputs[0], None, inputs[2]).float()  # noqa: E731
     for _ in range(3):

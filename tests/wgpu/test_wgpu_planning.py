@@ -89,6 +89,21 @@ def test_projections_of_one_value_are_one_product(has_bias):
     assert len(tynx.profiler.profile(session.run, None, feed, repeat=1).steps) == 1
 
 
+@pytest.mark.parametrize("length", [70, 384, 1000, 4100])
+def test_rows_that_threads_hold_and_rows_that_they_read_again(length):
+    x = normal(40_000 // length + 1, length).astype(float)
+    function = tynx.compile(lambda x: tynx.nn.functional.layer_norm(x, (length,)).log_softmax(1))
+    y = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
+    expected = y - np.log(np.exp(y).sum(1, keepdims=True))
+    np.testing.assert_allclose(function(on_gpu(x.astype("f4"))).numpy(), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("function", [lambda x: x.softmax(1), lambda x: x - x + 1, lambda x: x / x])
+def test_a_value_that_cancels_itself_keeps_a_nan(function):
+    x = on_gpu(np.array([[np.nan], [np.inf], [2]], np.float32))
+    np.testing.assert_array_equal(tynx.compile(function)(x).numpy(), [[np.nan], [np.nan], [1]])
+
+
 def test_a_product_that_is_only_transposed_is_made_that_way():
     a, b, c = normal(9, 5), normal(5, 12), normal(12, 9)
     function, inputs = tynx.compile(lambda a, b, c: (a @ b).t() + c), list(map(on_gpu, (a, b, c)))

@@ -66,10 +66,10 @@ def test_gradients_in_strips(monkeypatch):
 @pytest.mark.parametrize("primitive", ["attention", "attention_backward"])
 def test_the_scores_are_never_stored_whole(primitive, monkeypatch):
     monkeypatch.setattr(attention, "_STRIP_ELEMENTS", 1 << 17)
-    backend, x = open_adapter(0), normal(1, 1, 1024, 4)
+    backend, x = open_adapter(0), normal(1, 1, 2048, 4)
     operand_count, result_count = (3, 1) if primitive == "attention" else (4, 3)
     run_node(backend, primitive, [x] * operand_count, [x.shape] * result_count, scale=1.0)
-    assert backend.device.memory()[1] < 4 * 1024 * 1024 / 2
+    assert backend.device.memory()[1] < 4 * 2048 * 2048 / 4
 
 
 def lstm(steps, size=6):

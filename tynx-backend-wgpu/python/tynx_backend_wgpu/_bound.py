@@ -29,7 +29,7 @@ class Bound(NamedTuple):
         return self.backend.download(self.graph(buffers, ()))
 
     def run(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-        results = self.attempt([np.require(x, requirements="CAE") for x in arrays])
+        results = self.attempt([np.require(np.asarray(x), requirements=("C", "A")) for x in arrays])
         if results is None:
             wanted, got = (
                 ", ".join(f"{x.dtype}{list(x.shape)}" for x in side) or "nothing"

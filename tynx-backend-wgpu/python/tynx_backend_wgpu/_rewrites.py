@@ -108,7 +108,7 @@ def _merge(editor: _Editor, chains: Sequence[list[Node]]) -> None:
 
 def rewritten(graph: Graph, max_elements: int) -> Graph:
     """No merged weight or result has more than `max_elements`."""
-    steady, early, late = {*graph.stable, *graph.constants}, [], []
+    steady, early, late = {*graph.stable, *graph.constants}, list[Node](), list[Node]()
     for node in graph.nodes:
         is_view = node.primitive in ("permute", "reshape") and node.inputs[0] in steady
         (early if is_view else late).append(node)

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from . import _library
 from . import _values as values
 from ._adapter import MAX_ELEMENTS
-from ._dtypes import FORMS, Packing, packing_of
+from ._dtypes import FORMS, Packing, packing_of, words_of
 from ._values import Affine, Load, Slot, Term, Value, runs
 
 Groups: TypeAlias = Sequence[Sequence[int]]
@@ -281,7 +281,15 @@ class _Body:
         if term.slot:
             memory = self.source.bind(term.slot, packing_of(term.dtype, term.slot.packing).element)
         lanes = zip(*map(self.evaluate, term.args), strict=True)
-        return [self.let(term.code.format(*args, memory=memory)) for args in lanes]
+        return [self.let(term.code.format(*self.apart(term, x), memory=memory)) for x in lanes]
+
+    def apart(self, term: Term, args: Sequence[str]) -> Sequence[str]:
+        """A driver would fold x - x and x / x, even for a NaN. So one x is times an unknown 1."""
+        cancels = "{0} - {1}" in term.code or "{0} / {1}" in term.code
+        if cancels and len(args) == 2 and args[0] == args[1] and FORMS[term.dtype].kind == "f":
+            one = self.source.constant(words_of(1, term.dtype), term.dtype)
+            return args[0], self.let(f"{args[0]} * {one}")
+        return args
 
     def evaluate(self, value: Value) -> list[str]:
         if value not in self.known:

@@ -53,7 +53,8 @@ class Attention(NamedTuple):
 
         - `query`, `key` and `value` (matrix, row, column): four elements; the last row repeats.
         - `span(matrix, row)`: the first key that a row sees, and the end of them.
-        - `score(matrix, row, span, key, product)` and `scores`, for four keys: the mask applied.
+        - `score(matrix, row, span, key, product)`: the product scaled, and the mask applied.
+        - `scores(span, key, products, biases(matrix, row, key))`: the same for four keys.
         - `weight(x)`: exp(x).
         - `put(matrix, row, column, four)`.
         """
@@ -72,11 +73,11 @@ class Attention(NamedTuple):
             at = f"matrix_index, min(row, {number(rows - 1)})"
             if keys % 4 == 0:
                 read = source.reader(self.mask, groups, 2)
-                four = f" + {read}({at}, min(j, {number(keys - 4)}))"
+                four = f"{read}({at}, min(j, {number(keys - 4)}))"
             read, last = source.reader(self.mask, groups), number(keys - 1)
             one = f" + {read}({at}, min(j, {last}))"
             lanes = ", ".join(f"{read}({at}, min(j + {i}u, {last}))" for i in range(4))
-            four = four or f" + vec4({lanes})"
+            four = four or f"vec4({lanes})"
         span = f"return vec2(0u, {number(keys)});"
         if self.places is not None:
             read = source.reader(self.places, groups[:2])
@@ -96,10 +97,11 @@ class Attention(NamedTuple):
             fn score(matrix_index: u32, row: u32, seen: vec2<u32>, j: u32, product: f32) -> f32 {{
                 return select({hidden}, product * {scale}{one}, (seen.x <= j) & (j < seen.y));
             }}
-            fn scores(
-                matrix_index: u32, row: u32, seen: vec2<u32>, j: u32, products: vec4<f32>
-            ) -> vec4<f32> {{
-                let x = products * {scale}{four};
+            fn biases(matrix_index: u32, row: u32, j: u32) -> vec4<f32> {{
+                return {four or "vec4<f32>()"};
+            }}
+            fn scores(seen: vec2<u32>, j: u32, products: vec4f, added: vec4f) -> vec4f {{
+                let x = products * {scale}{" + added" * bool(four)};
                 if ((seen.x <= j) & (j + 4u <= seen.y)) {{ return x; }}
                 let from_first = vec4(j - seen.x) + vec4(0u, 1u, 2u, 3u);
                 return select(vec4({hidden}), x, from_first < vec4(seen.y - seen.x));

@@ -43,6 +43,10 @@ def kernel(source: Source, stores: Stores, work: Attention, adapter: Adapter) ->
         fetched, written = staging(name, _KEYS, pitch - 2, threads, write)
         fetches, writes = fetches + fetched, writes + written
 
+    for j in range(_KEYS // 4):
+        fetches.append(f"biases(matrix_index, row, {{k}} + {4 * j}u)")
+        writes.append(f"let added{j} = {{}};")
+
     def block_of(pitch: int, r: int, c: int) -> tuple[str, int]:
         return f"(subgroup * {SUBGROUP}u + {r * side}u) * {pitch}u + {c * quads}u", pitch
 
@@ -90,9 +94,7 @@ def kernel(source: Source, stores: Stores, work: Attention, adapter: Adapter) ->
     lines += [barrier, "var peak = top;"]
     for j in range(_KEYS // 4):
         products = f"wide_get(mine * {_WIDE_PITCH}u + {j}u)"
-        lines.append(
-            f"let x{j} = scores(matrix_index, row, seen, k - {_KEYS - 4 * j}u, {products});"
-        )
+        lines.append(f"let x{j} = scores(seen, k - {_KEYS - 4 * j}u, {products}, added{j});")
         lines.append(f"peak = max(peak, peak_of(x{j}));")
     # Scaling the sums is dear, so `top` may lag. Weights of up to exp(8) still fit float16.
     scaling = over_sums("wide_set(at, four * factor);", True)

@@ -48,6 +48,12 @@ def kernel(source: Source, stores: Stores, work: Attention, adapter: Adapter) ->
         ]
     keys = [(j, f"{j // 4}.{'xyzw'[j % 4]}") for j in range(4 * _QUADS)]
     lines += [f"var s{r}_{n} = vec4<f32>();" for r in each for n in range(_QUADS)]
+    # The mask is asked for first, so that it arrives during the products.
+    lines += [
+        f"let added{r}_{n} = biases(matrix_index, row{r}, k - {_KEYS}u + part + {4 * n}u);"
+        for r in each
+        for n in range(_QUADS)
+    ]
     for c in range(across):
         for j, lane in keys:
             lines.append(f"let key{j}_{c} = key_tile[part * {across}u + {j * across + c}u];")
@@ -56,7 +62,7 @@ def kernel(source: Source, stores: Stores, work: Attention, adapter: Adapter) ->
         lines.append(f"var peak{r} = top{r};")
         for n in range(_QUADS):
             at = f"k - {_KEYS}u + part + {4 * n}u"
-            lines.append(f"s{r}_{n} = scores(matrix_index, row{r}, seen{r}, {at}, s{r}_{n});")
+            lines.append(f"s{r}_{n} = scores(seen{r}, {at}, s{r}_{n}, added{r}_{n});")
             lines.append(f"peak{r} = max(peak{r}, peak_of(s{r}_{n}));")
         scaled = " ".join(f"sum{r}_{c} *= factor;" for c in range(along))
         lines.append(f"""

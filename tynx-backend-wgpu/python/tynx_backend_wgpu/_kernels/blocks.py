@@ -98,7 +98,8 @@ def few_rows(
                 total.x = fma(block_sum, {read_scale}(column, block), total.x);
             }}
             {across_team("total", "add", team, 1)}
-            if ((member == 0u) & (wanted < {width})) {{ store(row * {width} + column, {result}); }}"""
+            let result = {result};
+            if ((member == 0u) & (wanted < {width})) {{ store(row * {width} + column, result); }}"""
         return source.launch(_THREADS, tiles * rows, main)
 
     name, flops = f"{planner.primitive} {rows}×{columns}×{depth}", 2 * math.prod(x.shape) * columns

@@ -21,6 +21,8 @@ from .tiling import Operand, Problem, Tile
 _MAX_DEPTH = 2**15
 """Per workgroup. Longer sums lose digits, and software drivers cut long loops off."""
 _ALIGN_FROM = 512
+_LINE = 64
+"""Elements that fill whole cache lines, and whole steps of any tile."""
 
 
 def estimate(problem: Problem, tile: Tile, chunk: int, units: int) -> float:
@@ -28,10 +30,10 @@ def estimate(problem: Problem, tile: Tile, chunk: int, units: int) -> float:
     waves, rest = divmod(tile.groups(problem, chunk), units * tile.resident)
     last, splits = ceil_div(rest, units), ceil_div(problem.depth, chunk)
     # A unit with few workgroups cannot hide the latency of memory, and a late few crowd together.
-    last += (last > 0) * (tile.resident - last) * (0.8 if waves else 0.35)
+    idle = (last > 0) * (tile.resident - last) * (0.8 if waves else 0.35)
     # Starting and ending a tile takes as long at any speed.
     steps = chunk / tile.speed + 45
-    time = (waves * tile.resident + last) * tile.rows * tile.columns * steps
+    time = (waves * tile.resident + last + idle) * tile.rows * tile.columns * steps
     partial_sums = splits * problem.batch * problem.rows * problem.columns
     return time + (splits > 1) * (5e5 + 54 * partial_sums / units)
 
@@ -63,14 +65,23 @@ def _by_reduction(
     return reduce_last(planner, "add", products, len(depth), larger.along_depth)
 
 
-def _prepared(planner: Planner, operand: Operand, uses: int, half: bool) -> Operand:
+def _is_odd(operand: Operand, group: int, uses: int) -> bool:
+    """Whether it is worth padding: lines as odd as a vocabulary cannot be fetched as vectors."""
+    load, axes = operand.load, operand.groups[group]
+    is_large = uses >= _ALIGN_FROM and math.prod(load.shape) >= _ALIGN_FROM**2
+    return is_large and len(axes) == 1 and load.shape[axes[0]] % 4 != 0 and not load.guards
+
+
+def _prepared(
+    planner: Planner, operand: Operand, uses: int, half: bool, pads_depth: bool
+) -> Operand:
     """The operand as it is best fetched, when each of its elements `uses` that many results."""
-    load, axes = operand.load, operand.groups[1 + operand.along_depth]
-    width = 8 if half else 4
-    odd = len(axes) == 1 and load.shape[axes[0]] % 4 and not load.guards
-    if odd and uses >= _ALIGN_FROM and math.prod(load.shape) >= _ALIGN_FROM**2:
-        # Lines of an odd length, as a vocabulary may be, cannot be fetched as vectors.
-        after = [-size % width * (axis in axes) for axis, size in enumerate(load.shape)]
+    load, vector = operand.load, 1 + operand.along_depth
+    axes = [*operand.groups[2]] * pads_depth + [*operand.groups[vector]] * _is_odd(
+        operand, vector, uses
+    )
+    if axes:
+        after = [-size % _LINE * (axis in axes) for axis, size in enumerate(load.shape)]
         load = planner.stored(values.pad(load, [0] * len(after), after, 0), half)
     return operand._replace(load=planner.halved(load) if half else load)
 
@@ -102,8 +113,11 @@ def gemm(
 
     adapter = planner.adapter
     half = planner.multiplies_in_half(left.load, right.load)
-    left = _prepared(planner, left, problem.columns, half)
-    right = _prepared(planner, right, problem.rows, half)
+    # With zeros up to a whole step in both operands, no fetch needs a test.
+    pads = _is_odd(left, 2, problem.columns) and _is_odd(right, 2, problem.rows)
+    left = _prepared(planner, left, problem.columns, half, pads)
+    right = _prepared(planner, right, problem.rows, half, pads)
+    problem = problem._replace(depth=problem.depth + -problem.depth % _LINE * pads)
     tile, chunk = choose(problem, (gemm_half if half else gemm_plain).tiles(adapter), adapter)
 
     def core(source: Source, stores: Stores) -> Launch:

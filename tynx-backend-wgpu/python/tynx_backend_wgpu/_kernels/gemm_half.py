@@ -12,9 +12,11 @@ from .tiling import Operand, Problem, Tile, locate, pipelined, shares
 # Under Vulkan, all the workgroups on an NVIDIA unit share 48 KiB.
 _TILES = {
     16: [
+        Tile(192, 192, 32, 384, 1, 5.9),
         Tile(128, 256, 32, 256, 1, 5.4),
         Tile(128, 128, 64, 256, 1, 5.4),
         Tile(128, 128, 32, 128, 2, 5.2),
+        Tile(96, 128, 64, 384, 1, 4.9),
         Tile(96, 128, 32, 128, 2, 4.8),
         Tile(64, 128, 32, 128, 2, 4.2),
         Tile(128, 64, 32, 128, 2, 4.0),
@@ -91,7 +93,8 @@ def _define_put(source: Source, stores: Stores, problem: Problem, tile: Tile, si
             let is_inside = (row + {side}u <= {rows}) & (column + {span}u <= {columns});
             {f"if (is_inside) {{ {whole} return; }}" if width == 4 else ""}
             for (var j = lane; j < {turns * SUBGROUP}u; j += {SUBGROUP}u) {{
-                if ((row + j / {across}u < {rows}) & (column + j % {across}u * {width}u < {columns})) {{
+                let own_column = column + j % {across}u * {width}u;
+                if ((row + j / {across}u < {rows}) & (own_column < {columns})) {{
                     put_one(first, start, j);
                 }}
             }}
@@ -111,10 +114,8 @@ def kernel(
     units = matrices.Matrices(source, adapter)
     side, quads, subgroups = units.side, units.side // 4, tile.threads // SUBGROUP
     # The squarer a subgroup's share, the less it loads.
-    across = min(
-        (n for n in (2, 1, 4, 3) if subgroups % n == 0),
-        key=lambda n: tile.rows * n / subgroups + tile.columns / n,
-    )
+    even = (n for n in (2, 1, 4, 3) if not (subgroups % n or tile.rows * n % (subgroups * side)))
+    across = min(even, key=lambda n: tile.rows * n / subgroups + tile.columns / n)
     # Each subgroup has this many blocks of the result, down and across.
     blocks = {"a": tile.rows // side // (subgroups // across), "b": tile.columns // side // across}
     fetches: list[str] = []

@@ -17,7 +17,7 @@ TILES = [
     Tile(96, 128, 16, 128, 2, 0.96),
     Tile(64, 128, 16, 128, 3, 0.93),
     Tile(128, 64, 16, 128, 3, 0.93),
-    Tile(64, 64, 16, 64, 5, 0.9),
+    Tile(64, 64, 16, 128, 5, 0.87),
     Tile(128, 32, 16, 128, 4, 0.74),
     Tile(32, 32, 16, 64, 8, 0.56),
 ]
@@ -113,32 +113,28 @@ def _storing(
     whole, (last_row, last_column) = problem.columns % 4 == 0, max(results)
     source.storer(stores, whole, dtype)
     rows, columns = source.number(problem.rows), source.number(problem.columns)
-    start = f"let start = (matrix_index * {rows} + row) * {columns} + column;"
-    # Without a test between them, the stores' own loads overlap.
-    at_once = " ".join(
-        f"store(start + {r}u * {columns} + {c}u, {x});" for (r, c), x in results.items()
-    )
-    if source.specialised and not (problem.rows % tile.rows or problem.columns % tile.columns):
-        return start + at_once
-    cases = (
-        f"case {turn}u: {{ four = {x}; down = {r}u; along = {c}u; }}"
-        for turn, ((r, c), x) in enumerate(results.items())
-    )
-    lanes = f"for (var j = 0u; j < min(4u, {columns} - column - along); j++) {{ store(i + j, four[j]); }}"
-    is_inside = f"(row + {last_row}u < {rows}) & (column + {last_column}u < {columns})"
-    return f"""
-        {start}
-        {f"if ({is_inside}) {{ {at_once} return; }}" if whole else ""}
-        for (var turn = 0u; turn < {source.parameter(len(results))}; turn++) {{
-            var four = vec4<{FORMS[dtype].wgsl}>();
-            var down = 0u;
-            var along = 0u;
-            switch (turn) {{ {" ".join(cases)} default: {{}} }}
-            if ((row + down < {rows}) & (column + along < {columns})) {{
-                let i = start + down * {columns} + along;
+    lanes = f"for (var j = 0u; j < min(4u, {columns} - column); j++) {{ store(i + j, four[j]); }}"
+    source.parts.append(f"""
+        fn put(matrix_index: u32, row: u32, column: u32, four: vec4<{FORMS[dtype].wgsl}>) {{
+            if ((row < {rows}) & (column < {columns})) {{
+                let i = (matrix_index * {rows} + row) * {columns} + column;
                 {"store(i, four);" if whole else lanes}
             }}
-        }}"""
+        }}""")
+    tested = " ".join(
+        f"put(matrix_index, row + {r}u, column + {c}u, {x});" for (r, c), x in results.items()
+    )
+    if not (whole and source.specialised):
+        return tested
+    # Without a test between them, the stores' own loads overlap.
+    at_once = " ".join(
+        f"store((matrix_index * {rows} + row + {r}u) * {columns} + column + {c}u, {x});"
+        for (r, c), x in results.items()
+    )
+    if not (problem.rows % tile.rows or problem.columns % tile.columns):
+        return at_once
+    is_inside = f"(row + {last_row}u < {rows}) & (column + {last_column}u < {columns})"
+    return f"if ({is_inside}) {{ {at_once} }} else {{ {tested} }}"
 
 
 def kernel(

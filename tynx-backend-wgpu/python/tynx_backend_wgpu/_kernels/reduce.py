@@ -17,6 +17,7 @@ from . import ceil_div, consecutive, power_of_two
 _THREADS = 256
 # A longer serial sum loses digits, and software drivers cut loops off at 65,535 turns.
 _MAX_TURNS = 1024
+_HELD_TURNS = 4
 MAX_ROW = 2**20
 
 
@@ -189,6 +190,9 @@ def map_rows(
         source.parts.append(f"var<workgroup> partials: array<f32, {_THREADS}>;")
         source.parts.append("fn add(a: f32, b: f32) -> f32 { return a + b; }")
         count, size = source.number(rows), source.number(length)
+        # A thread keeps its share of a short row, which is then read once and all together.
+        turns = ceil_div(length, team * width) if source.specialised else 0
+        held = range(turns if turns <= _HELD_TURNS else 0)
 
         def over_row(statements: dict[str, str]) -> str:
             """One pass, which runs each statement on the `y` of its expression."""
@@ -202,6 +206,15 @@ def map_rows(
                 each = [re.sub(r"\bx\d", rf"\g<0>{lane}", expression) for lane in lanes]
                 y = f"vec4({', '.join(each)})" if width == 4 else each[0]
                 blocks.append(f"{{ let y = {y}; {statement} }}")
+            if held:
+                return " ".join(
+                    f"""if (r{turn} < {size}) {{
+                        let r = r{turn};
+                        {" ".join(f"let x{i} = held{i}_{turn};" for i, _ in used)}
+                        {" ".join(blocks)}
+                    }}"""
+                    for turn in held
+                )
             return f"""
                 for (var r = member * {width}u; r < {size}; r += {team * width}u) {{
                     {" ".join(f"let x{i} = {read}(row, r);" for i, read in used)}
@@ -214,6 +227,10 @@ def map_rows(
             let row = min(wanted, {count} - 1u);
             let n = f32({size});
             let number = {source.constant(words_of(number, "float32"), "float32")};"""
+        for turn in held:
+            main += f"\nlet r{turn} = member * {width}u + {turn * team * width}u;"
+            for i, read in enumerate(readers):
+                main += f"let held{i}_{turn} = {read}(row, min(r{turn}, {size} - {width}u));"
         for together in _passes(stages):
             statements, joins = {}, ""
             for position in together:

@@ -17,7 +17,6 @@ from .._kernels.attention import Attention
 from .._kernels.gemm import gemm
 from .._planner import Planner
 from .._values import Load, Value
-from .arrays import concat
 from .layers import matmul, softmax, softmax_backward
 
 _FEW_ROWS = 8
@@ -140,6 +139,11 @@ def _fused(planner: Planner, heads: Heads) -> Value | None:
     return values.narrow(result, 4, 0, width)
 
 
+def _put(planner: Planner, result: Load, first: int, strip: Value) -> None:
+    """Store a strip at once. Later, its product would be put off too, and keep its scores alive."""
+    planner.store((values.narrow(result, 3, first, strip.shape[3]), strip))
+
+
 def attention(
     planner: Planner,
     q: Value,
@@ -154,8 +158,9 @@ def attention(
     if (fused := _fused(planner, heads)) is not None:
         result = values.permute(fused, (0, 2, 3, 1, 4))
     else:
-        strips = [matmul(planner, weights, heads.v) for _, _, weights in heads.strips(planner)]
-        result = concat(planner, *strips, axis=3)
+        result = planner.fresh((*heads.q.shape[:4], v.shape[3]), heads.q.dtype)
+        for first, _, weights in heads.strips(planner):
+            _put(planner, result, first, matmul(planner, weights, heads.v))
     return planner.cast(planner.reshape(result, (*q.shape[:3], v.shape[3])), q.dtype)
 
 
@@ -182,17 +187,18 @@ def attention_backward(
             planner.plain(planner.apply("add", totals[name], part)) if name in totals else part
         )
 
-    strips = []
+    dq = planner.target(heads.q, values.memory_order(heads.q))
     for first, queries, weights in heads.strips(planner):
         weights, ours = planner.plain(weights), values.narrow(g, 3, first, queries.shape[3])
         of_weights = planner.plain(matmul(planner, ours, _turned(heads.v)))
         scores = softmax_backward(planner, of_weights, weights, axis=4)
         scores = planner.plain(planner.apply("mul", scores, values.constant(scale, g.dtype)))
-        strips.append(matmul(planner, scores, heads.k))
+        _put(planner, dq, first, matmul(planner, scores, heads.k))
         collect("k", scores, queries)
         collect("v", weights, ours)
-    dq = planner.reshape(concat(planner, *strips, axis=3), q.shape)
-    return [planner.cast(x, q.dtype) for x in (dq, totals["k"], totals["v"])]
+    return [
+        planner.cast(x, q.dtype) for x in (planner.reshape(dq, q.shape), totals["k"], totals["v"])
+    ]
 
 
 LOWERINGS: dict[str, Callable[..., Any]] = {
