@@ -285,7 +285,7 @@ class _Body:
 
     def apart(self, term: Term, args: Sequence[str]) -> Sequence[str]:
         """A driver would fold x - x and x / x, even for a NaN. So one x is times an unknown 1."""
-        cancels = "{0} - {1}" in term.code or "{0} / {1}" in term.code
+        cancels = any(x in term.code for x in ("{0} - {1}", "{0} / {1}", "div({0}, {1})"))
         if cancels and len(args) == 2 and args[0] == args[1] and FORMS[term.dtype].kind == "f":
             one = self.source.constant(words_of(1, term.dtype), term.dtype)
             return args[0], self.let(f"{args[0]} * {one}")
