@@ -275,6 +275,34 @@ fn convolutions() {
 }
 
 #[test]
+fn long_convolutions_along_one_axis() {
+    for_seeds(10, |random| {
+        let [kernel, dilation, before] = [3..=12, 1..=3, 0..=9].map(|range| random.within(range));
+        let [inputs, outputs] = [32..=35, 32..=70].map(|range| random.within(range));
+        let (batch, size) = (random.within(1..=2), random.within(230..=260));
+        let (x, w) =
+            (random.tensor(&[batch, inputs, size]), random.tensor(&[outputs, inputs, kernel]));
+        let [strides, dilations, pads_before, pads_after] =
+            [1, dilation, before, random.within(0..=9)].map(|n| [n][..].into());
+        let window = Box::new(Window { strides, dilations, pads_before, pads_after });
+        let y = one(Op::Conv { window: window.clone(), groups: 1 }, &[&x, &w]);
+        let (image, weights) = (elements(&x), elements(&w));
+        expect(&y, |i| {
+            let term = |tap: usize| {
+                let place = (i[2] + tap % kernel * dilation).wrapping_sub(before);
+                let row = (i[0] * inputs + tap / kernel) * size;
+                let under = if place < size { image[row + place] } else { 0.0 };
+                under * weights[i[1] * inputs * kernel + tap]
+            };
+            (0..inputs * kernel).map(term).sum()
+        });
+        let g = random.tensor(y.shape());
+        let dx = one(Op::ConvInputGrad { window, groups: 1, size: [size][..].into() }, &[&g, &w]);
+        expect_adjoint(&g, &y, &dx, &x);
+    });
+}
+
+#[test]
 fn pools() {
     for_seeds(60, |random| {
         let (mut window, kernel) = window(random);

@@ -6,6 +6,7 @@
 mod depthwise;
 mod depthwise_rows;
 mod direct;
+mod line;
 mod transforms;
 mod winograd;
 
@@ -140,6 +141,9 @@ unsafe fn correlate(mut source: Source, filters: &Filters, output: Output) -> Re
         {
             source.make_channels_contiguous()?;
             winograd::correlate(tile, &source, filters, output)
+        } else if line::suits(&source.windows, filters) {
+            source.make_channels_contiguous()?;
+            line::correlate(&source, filters, output)
         } else {
             source.pad()?;
             direct::correlate(&source, filters, output)
