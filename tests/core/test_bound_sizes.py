@@ -1,5 +1,6 @@
 """One compiled graph serves every size, with the results that eager code gives."""
 
+import gc
 import json
 import warnings
 
@@ -216,3 +217,17 @@ def test_an_update_writes_the_last_results_to_the_state():
         with pytest.raises(RuntimeError, match="update: expected the last results"):
             step.update([tynx.ones(2, 3)], [total])
     assert total.tolist() == [0, 3, 6]
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_the_collector_waits_for_a_trace_and_is_left_as_it_was(was_enabled):
+    def failing(x):
+        raise KeyError(gc.isenabled())
+
+    (gc.enable if was_enabled else gc.disable)()
+    try:
+        with pytest.raises(KeyError, match="False"):
+            Staged(failing)(tynx.ones(2))
+        assert gc.isenabled() == was_enabled
+    finally:
+        gc.enable()

@@ -54,6 +54,16 @@ impl Axis {
         self.is_simple() && self.step == 1
     }
 
+    /// If the innermost offsets repeat: after how many indices they do, and for how many in all.
+    #[inline]
+    pub fn repetition(&self) -> Option<(usize, usize)> {
+        match self.outer.last() {
+            _ if self.step == 0 => Some((1, self.run)),
+            Some(&(count, 0)) => Some((self.run, self.run * count)),
+            _ => None,
+        }
+    }
+
     /// The offset of the start of a run.
     #[inline]
     fn run_offset(&self, mut run: usize) -> isize {

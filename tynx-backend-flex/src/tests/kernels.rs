@@ -275,6 +275,18 @@ fn convolutions() {
 }
 
 #[test]
+fn operands_that_repeat_over_many_blocks() {
+    for_seeds(40, |random| {
+        let shape = [1..=3, 20..=90, 1..=100].map(|range| random.within(range));
+        let x = random.tensor(&shape);
+        let narrow = shape.map(|size| if random.flag() { size } else { 1 });
+        let other = random.tensor(&narrow);
+        let y = one(Op::Binary(Binary::Sub), &[&x, &other]);
+        expect(&y, |i| at(&x, i) - at(&other, &[0, 1, 2].map(|axis| i[axis] % narrow[axis])));
+    });
+}
+
+#[test]
 fn long_convolutions_along_one_axis() {
     for_seeds(10, |random| {
         let [kernel, dilation, before] = [3..=12, 1..=3, 0..=9].map(|range| random.within(range));

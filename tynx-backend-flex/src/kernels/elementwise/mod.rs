@@ -17,7 +17,7 @@ use operand::Operand;
 
 pub use functions::{Function, apply, is_held};
 
-use crate::simd::{Simd, steps, vectorized};
+use crate::simd::{MAX_LANES, Simd, steps, vectorized};
 use crate::tensor::Tensor;
 use crate::threads::{SyncPtr, parallel_ranges};
 
@@ -127,6 +127,16 @@ fn run_small(link: &Link, inputs: &[Tensor], spec: &Spec, count: usize) -> Optio
     )
 }
 
+/// The longest block for so many registers. If it can, it holds an operand's period evenly.
+#[inline]
+fn block_len(operands: &[Operand], slots: usize) -> usize {
+    let most = (MAX_SLOTS * BLOCK / slots / 64 * 64).min(LONGEST_BLOCK);
+    let periods = operands.iter().filter_map(|operand| Some(operand.axis.repetition()?.0));
+    let period = periods.filter(|&period| period <= most).max().unwrap_or(1);
+    let unit = period * (MAX_LANES >> period.trailing_zeros().min(MAX_LANES.trailing_zeros()));
+    if unit <= most { most / unit * unit } else { most }
+}
+
 unsafe fn run_range(
     links: &[Link],
     operands: &[Operand],
@@ -139,8 +149,10 @@ unsafe fn run_range(
     let registers = unsafe { &raw mut (*registers.as_mut_ptr()).0 }.cast::<f32>();
     let mut slots = [std::ptr::null::<f32>(); MAX_SLOTS];
     let last = operands.len() + links.len() - 1;
-    let block = (MAX_SLOTS * BLOCK / (last + 1) / 64 * 64).min(LONGEST_BLOCK);
+    let block = block_len(operands, last + 1);
     let register = |slot: usize| registers.wrapping_add(slot * block);
+    // How far each register serves as it is: the same channels, say, come again in every block.
+    let mut held_until = [0; MAX_SLOTS];
     let mut start = range.start;
     while start < range.end {
         let len = block.min(range.end - start);
@@ -148,7 +160,7 @@ unsafe fn run_range(
             let axis = &operand.axis;
             if operand.dtype == DType::F32 && axis.is_contiguous() {
                 slots[slot] = operand.start.at(4 * start as isize).cast();
-            } else if start == range.start || !(axis.is_simple() && axis.step == 0) {
+            } else if start + len > held_until[slot] {
                 // SAFETY: the block is within the operand's axis, and fits a register.
                 unsafe {
                     operand.read(start..start + len, |operand, range| {
@@ -156,6 +168,12 @@ unsafe fn run_range(
                     })
                 };
                 slots[slot] = register(slot);
+                if let Some((period, span)) = axis.repetition()
+                    && start + block < range.end
+                    && block.is_multiple_of(period)
+                {
+                    held_until[slot] = (start / span + 1) * span;
+                }
             }
         }
         for (slot, link) in (operands.len()..).zip(links) {

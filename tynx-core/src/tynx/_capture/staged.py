@@ -22,6 +22,7 @@ from tynx._capture.replay import Replay, inline
 from tynx._capture.shapes import DynamicAxes, ShapePattern
 from tynx._capture.trace import Trace
 from tynx._engine.aliasing import assign
+from tynx._engine.collector import uncollected
 from tynx._engine.dispatch import settled
 from tynx._engine.state import current, using
 from tynx._engine.tensor import Shape, Tensor
@@ -98,11 +99,14 @@ class Staged:
         arguments = list(map(settled, tensors))
         replay = self._replay(arguments)
         if replay is None:
-            case, sizes = self._case(arguments)
-            if _is_watched() or case.needs_tape(arguments):
+            with uncollected():
+                case, sizes = self._case(arguments)
+                is_seen = _is_watched() or case.needs_tape(arguments)
+                if not is_seen:
+                    self._plan(case)
+                    replay = case.replay(tuple(map(_shape, arguments)))
+            if is_seen:
                 return inline(case.capture, arguments, sizes)
-            self._plan(case)
-            replay = case.replay(tuple(map(_shape, arguments)))
         # Planning may have added a guard that these sizes fail.
         return self(*arguments) if replay is None else replay(arguments)
 

@@ -14,6 +14,7 @@ from tynx._devices import (
 )
 from tynx._dtypes import DType, as_dtype
 from tynx._engine.aliasing import copy_of, watch_writes
+from tynx._engine.collector import uncollected
 from tynx._engine.dispatch import apply
 from tynx._engine.primitive import Keeps, Operand, Primitive, each
 from tynx._engine.state import state_lock
@@ -40,6 +41,7 @@ __all__ = [
     "has_dtype",
     "require_precision",
     "state_lock",
+    "uncollected",
     "using_threads",
     "watch_writes",
 ]

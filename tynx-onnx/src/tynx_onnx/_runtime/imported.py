@@ -9,6 +9,7 @@ from typing import Any, Literal
 from numpy.typing import NDArray
 
 import tynx
+from tynx.extend import uncollected
 from tynx.extend.graph import outside_trace
 from tynx_onnx._ir.graph import Stored
 from tynx_onnx._ir.interface import Interface
@@ -83,6 +84,7 @@ class Imported:
         return cls(file, device, whole=True, held=lambda entry: values[entry.name])
 
 
+@uncollected()
 def import_model(
     source: Source,
     device: str,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tynx import Tensor
-from tynx.extend import require_precision, using_threads
+from tynx.extend import require_precision, uncollected, using_threads
 from tynx_onnx._ir.graph import OnnxGraph
 from tynx_onnx._ir.interface import ValueInfo, as_owned_arrays, unknown_name
 from tynx_onnx._ir.values import Value
@@ -71,6 +71,7 @@ class Session:
       `provider_options`, tune ONNX Runtime and have no effect here.
     """
 
+    @uncollected()
     def __init__(
         self,
         path_or_bytes: Source,
