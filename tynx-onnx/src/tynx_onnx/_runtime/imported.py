@@ -84,7 +84,6 @@ class Imported:
         return cls(file, device, whole=True, held=lambda entry: values[entry.name])
 
 
-@uncollected()
 def import_model(
     source: Source,
     device: str,
@@ -106,7 +105,7 @@ def import_model(
     for name, choice in (("batch", batch), ("sequence", sequence)):
         if choice not in (None, "dynamic"):
             raise ValueError(f'expected {name}="dynamic" or None, got {choice!r}')
-    with ModelFile(source) as file:
+    with uncollected(), ModelFile(source) as file:
         if outputs is not None:
             select_outputs(file.proto, outputs)
         if whole:

@@ -71,7 +71,6 @@ class Session:
       `provider_options`, tune ONNX Runtime and have no effect here.
     """
 
-    @uncollected()
     def __init__(
         self,
         path_or_bytes: Source,
@@ -117,7 +116,8 @@ class Session:
         self._infos = {info.name: info for info in self._interface.inputs}
         self._infos |= self._interface.overridable
         self._routes: dict[Any, _Route] = {}
-        self._whole = self._planned(self._graph)
+        with uncollected():
+            self._whole = self._planned(self._graph)
 
     @property
     def inputs(self) -> list[str]:
