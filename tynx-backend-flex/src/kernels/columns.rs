@@ -1,11 +1,11 @@
-//! `layer_norm` along an axis that is not innermost in memory, as instance norm after a
-//! convolution is. The result keeps that layout.
+//! `layer_norm` and `softmax` along an axis that is not innermost in memory, as in instance norm after
+//! a convolution. The result keeps that layout.
 
 use tynx_burn::{Dims, Result};
 
-use crate::simd::{Simd, steps, vectorized};
+use crate::simd::{Simd, math, steps, vectorized};
 use crate::tensor::Tensor;
-use crate::threads::parallel_rows;
+use crate::threads::{SyncPtr, parallel_ranges, parallel_rows};
 
 /// The rows whose moments are found in one go, while they are in the cache.
 const PIECE: usize = 128;
@@ -93,5 +93,71 @@ fn normalize_with<V: Simd>(x: &[f32], moments: &[f32], affine: [f32; 2], out: &m
     for i in steps::<V>(out.len()) {
         let normal = (V::read(&x[i..]) - V::read(&means[i..])) * V::read(&inverses[i..]);
         normal.mul_add(V::splat(affine[0]), V::splat(affine[1])).write(&mut out[i..]);
+    }
+}
+
+/// An order of the axes in which lanes can take neighbouring rows, if the rows are too short to fill
+/// them. It is the order that `x` has, unless its rows are innermost.
+pub fn softmax_order(x: &Tensor, axis: usize) -> Option<Dims> {
+    let (size, mut order) = (x.shape()[axis], x.order());
+    let inner: usize =
+        order.iter().rev().take_while(|&&a| a != axis).map(|&a| x.shape()[a]).product();
+    if inner >= 16 {
+        return (size <= 128).then_some(order);
+    }
+    order.sort_by_key(|&own| own != axis);
+    (size <= 6 && x.spec.count() >= 64 * size).then_some(order)
+}
+
+pub fn softmax(x: Tensor, order: &[usize], axis: usize) -> Result<Tensor> {
+    const STRIP: usize = 256;
+    let (size, x) = (x.shape()[axis], x.dense_in(order)?);
+    let inner = order.iter().rev().take_while(|&&own| own != axis).map(|&own| x.shape()[own]);
+    let inner: usize = inner.product();
+    let result = Tensor::empty_in(&x.spec, order.iter().copied())?;
+    let (from, to) = (SyncPtr(x.ptr::<f32>()), SyncPtr(result.ptr::<f32>()));
+    let (planes, strips) = (x.spec.count() / (size * inner), inner.div_ceil(STRIP));
+    parallel_ranges(planes * strips, 4 * size * inner.min(STRIP), |tasks| {
+        for (plane, column) in tasks.map(|task| (task / strips, task % strips * STRIP)) {
+            let (start, count) =
+                ((plane * size * inner + column) as isize, STRIP.min(inner - column));
+            // SAFETY: both are dense with these columns in each row, and no other task has them.
+            unsafe { softmax_columns(from.at(start), to.at(start), size, inner, count) };
+        }
+    });
+    Ok(result)
+}
+
+vectorized!(unsafe fn softmax_columns(
+    from: *const f32, to: *mut f32, rows: usize, stride: usize, count: usize,
+) = softmax_columns_with);
+
+#[inline(always)]
+unsafe fn softmax_columns_with<V: Simd>(
+    from: *const f32,
+    to: *mut f32,
+    rows: usize,
+    stride: usize,
+    count: usize,
+) {
+    for column in steps::<V>(count) {
+        let (left, places) = (count - column, (0..rows).map(|row| row * stride + column));
+        let (mut peak, mut total) = (V::splat(f32::NEG_INFINITY), V::zero());
+        // SAFETY: the caller vouches for `count` columns of each row.
+        unsafe {
+            // A NaN may be missed here; it spoils the sum anyway.
+            for at in places.clone() {
+                peak = peak.max(V::load_up_to(from.add(at), left));
+            }
+            for at in places.clone() {
+                let weight = math::decay(V::load_up_to(from.add(at), left) - peak);
+                weight.store_up_to(to.add(at), left);
+                total = total + weight;
+            }
+            let scale = V::splat(1.0) / total;
+            for at in places {
+                (V::load_up_to(to.add(at), left) * scale).store_up_to(to.add(at), left);
+            }
+        }
     }
 }

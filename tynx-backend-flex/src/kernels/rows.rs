@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use tynx_burn::{Buffers, Reduce, Result, Spec};
 
+use super::columns;
 use super::reduce::{reduce, with_last};
 use crate::simd::{Simd, for_vectors, math, vectorized};
 use crate::tensor::Tensor;
@@ -121,6 +122,11 @@ pub enum Softmax {
 
 /// `inputs` is `x`, or `g` and `y`.
 pub fn softmax(kind: Softmax, inputs: Buffers<Tensor>, axis: usize, spec: &Spec) -> Result<Tensor> {
+    if let Softmax::Plain = kind
+        && let Some(order) = columns::softmax_order(&inputs[0], axis)
+    {
+        return columns::softmax(inputs[0].clone(), &order, axis);
+    }
     let (width, order) = (spec.shape[axis], with_last(spec.rank(), axis));
     let inputs = inputs.into_iter().map(|x| x.dense_in(&order)).collect::<Result<Buffers<_>>>()?;
     let (x, y) = (inputs[0].memory(), inputs[inputs.len() - 1].memory());
@@ -204,8 +210,8 @@ fn moments<V: Simd>(row: &[f32], eps: f32) -> (V, V) {
 
 pub fn layer_norm([x, weight, bias]: [Tensor; 3], eps: f32) -> Result<Tensor> {
     let (weight, bias) = (weight.contiguous()?, bias.contiguous()?);
-    if let Some(order) = super::columns::order_of(&x) {
-        return super::columns::layer_norm(&x, &order, [weight.memory(), bias.memory()], eps);
+    if let Some(order) = columns::order_of(&x) {
+        return columns::layer_norm(&x, &order, [weight.memory(), bias.memory()], eps);
     }
     let (x, width) = (x.contiguous()?, weight.spec.count());
     let mut result = Tensor::empty(&x.spec)?;
