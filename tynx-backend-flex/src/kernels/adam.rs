@@ -20,6 +20,7 @@ struct Update {
     rates: Rates,
 }
 
+#[derive(Clone, Copy)]
 struct Rates {
     m: f32,
     v: f32,
@@ -47,8 +48,10 @@ pub fn adam(inputs: &[Tensor], donated: &[bool]) -> Result<Buffers<Tensor>> {
     // The handles are the caller's and the one in `inputs`. Counted first, before any is cloned.
     let free: Vec<bool> =
         inputs.iter().zip(donated).map(|(x, &donated)| donated && x.is_exclusive(2)).collect();
-    let (mut results, mut sources, mut updates) = (Buffers::new(), Vec::new(), Vec::new());
-    let mut total = 0;
+    let count = inputs.len() / OPERANDS;
+    let (mut results, mut sources, mut updates) =
+        (Buffers::with_capacity(4 * count), Vec::with_capacity(count), Vec::with_capacity(count));
+    let (mut total, mut last) = (0, None);
     for (index, operands) in inputs.chunks_exact(OPERANDS).enumerate() {
         let order = operands[1].order();
         let grad = operands[1].clone().dense_in(&order)?;
@@ -69,7 +72,12 @@ pub fn adam(inputs: &[Tensor], donated: &[bool]) -> Result<Buffers<Tensor>> {
         }
         let step = operands[4].memory::<f32>()[0] + 1.0;
         results.push(Tensor::full(&operands[4].spec, tynx_burn::Scalar::Float(step.into()))?);
-        let rates = Rates::new(step, operands[5].clone().contiguous()?.memory());
+        let given = (step, operands[5].ptr::<f32>(), operands[5].strides[0]);
+        let rates = match updates.last() {
+            Some(Update { rates, .. }) if last == Some(given) => *rates,
+            _ => Rates::new(step, operands[5].clone().contiguous()?.memory()),
+        };
+        last = Some(given);
         updates.push(Update {
             first: total,
             count: grad.spec.count(),

@@ -18,6 +18,12 @@ const IDLE_LIMIT: Duration = Duration::from_secs(3);
 /// How many releases pass between looks at the clock.
 const SWEEP_INTERVAL: usize = 64;
 
+/// So many blocks, of up to so many bytes, wait unmerged for a request of their very size.
+const SPARES: usize = 48;
+const SPARE_BYTES: usize = 64 << 10;
+/// They are merged after this many releases, so that they keep no region from becoming idle.
+const SPARE_LIFE: usize = 4096;
+
 struct Region {
     allocation: usize,
     layout: Layout,
@@ -32,6 +38,9 @@ struct Heap {
     free_by_address: BTreeMap<usize, usize>,
     free_by_size: BTreeSet<(usize, usize)>,
     releases: usize,
+    /// Sizes and starts. Searching the trees would take a small step a tenth of its time.
+    spares: Vec<(usize, usize)>,
+    spared: usize,
 }
 
 static HEAP: Locked<Heap> = Locked::new(Heap::new());
@@ -77,6 +86,8 @@ impl Heap {
             free_by_address: BTreeMap::new(),
             free_by_size: BTreeSet::new(),
             releases: 0,
+            spares: Vec::new(),
+            spared: 0,
         }
     }
 
@@ -90,7 +101,18 @@ impl Heap {
         self.free_by_size.remove(&(bytes, start));
     }
 
+    fn merge_spares(&mut self) {
+        while let Some((bytes, start)) = self.spares.pop() {
+            self.merge(start, bytes);
+        }
+    }
+
     fn allocate(&mut self, bytes: usize) -> Option<usize> {
+        if bytes > SPARE_BYTES {
+            self.merge_spares();
+        } else if let Some(index) = self.spares.iter().rposition(|spare| spare.0 == bytes) {
+            return Some(self.spares.remove(index).1);
+        }
         let (size, start) = match self.free_by_size.range((bytes, 0)..).next() {
             Some(&(size, start)) => {
                 self.remove(start, size);
@@ -114,7 +136,21 @@ impl Heap {
         Some(start)
     }
 
-    fn release(&mut self, mut start: usize, mut bytes: usize) {
+    fn release(&mut self, start: usize, bytes: usize) {
+        self.spared += 1;
+        if self.spared.is_multiple_of(SPARE_LIFE) || self.spares.len() == SPARES {
+            self.merge_spares();
+            self.return_regions(IDLE_LIMIT);
+        }
+        if bytes <= SPARE_BYTES {
+            self.spares.push((bytes, start));
+        } else {
+            self.merge_spares();
+            self.merge(start, bytes);
+        }
+    }
+
+    fn merge(&mut self, mut start: usize, mut bytes: usize) {
         if let Some(&after) = self.free_by_address.get(&(start + bytes)) {
             self.remove(start + bytes, after);
             bytes += after;
@@ -181,6 +217,7 @@ mod tests {
                 live.push((start, bytes));
             }
             live.into_iter().for_each(|(start, bytes)| heap.release(start, bytes));
+            heap.merge_spares();
             assert_eq!(heap.free_by_address.len(), heap.regions.len());
             heap.return_regions(Duration::ZERO);
             assert!(heap.regions.is_empty() && heap.free_by_size.is_empty());

@@ -290,7 +290,9 @@ fn run_to_end<'py, E: Engine>(
         run.advance(None)?;
     }
     while !run.is_finished() {
-        py.detach(|| run.advance(Some(Instant::now() + SIGNAL_INTERVAL)))?;
+        // A run that is far shorter than the interval need not read the clock at each step.
+        let is_long = !engine.is_brief(schedule.work() / 100.0);
+        py.detach(|| run.advance(is_long.then(|| Instant::now() + SIGNAL_INTERVAL)))?;
         if !run.is_finished() {
             py.check_signals()?;
         }
