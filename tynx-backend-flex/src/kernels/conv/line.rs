@@ -24,6 +24,8 @@ const POINTS: usize = 2 * TILE - 1;
 const ROOTS: [f32; POINTS - 1] = [0.0, 1.0, -1.0, 2.0, -2.0, 0.5];
 /// The most tiles of a task, whose points then stay in L2.
 const TASK_TILES: usize = 96;
+/// Transformed filters are kept beside the plain ones, so large layers would cost much memory.
+const MAX_WEIGHTS: usize = 1 << 19;
 
 /// For each point, the coefficients of the polynomial whose roots are all the other finite ones.
 const INPUT: [[f32; POINTS]; POINTS] = [
@@ -60,7 +62,7 @@ pub fn suits(windows: &Windows, filters: &Filters) -> bool {
         && inputs.min(outputs) >= 32
         && halo <= TASK_TILES / 2
         && count >= 16 * TILE * dilation.max(2)
-        && weights <= 4 * windows.positions() * (inputs + outputs)
+        && weights <= MAX_WEIGHTS.min(4 * windows.positions() * (inputs + outputs))
 }
 
 /// Lays the transformed filters out as `[panel, point, segment, input, output in the panel]`.
