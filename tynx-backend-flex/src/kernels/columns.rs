@@ -96,13 +96,16 @@ fn normalize_with<V: Simd>(x: &[f32], moments: &[f32], affine: [f32; 2], out: &m
     }
 }
 
+/// The elements in the axes that come after `axis` in `order`.
+fn count_inside(x: &Tensor, order: &[usize], axis: usize) -> usize {
+    order.iter().rev().take_while(|&&own| own != axis).map(|&own| x.shape()[own]).product()
+}
+
 /// An order of the axes in which lanes can take neighbouring rows, if the rows are too short to fill
 /// them. It is the order that `x` has, unless its rows are innermost.
 pub fn softmax_order(x: &Tensor, axis: usize) -> Option<Dims> {
     let (size, mut order) = (x.shape()[axis], x.order());
-    let inner: usize =
-        order.iter().rev().take_while(|&&a| a != axis).map(|&a| x.shape()[a]).product();
-    if inner >= 16 {
+    if count_inside(x, &order, axis) >= 16 {
         return (size <= 128).then_some(order);
     }
     order.sort_by_key(|&own| own != axis);
@@ -112,8 +115,7 @@ pub fn softmax_order(x: &Tensor, axis: usize) -> Option<Dims> {
 pub fn softmax(x: Tensor, order: &[usize], axis: usize) -> Result<Tensor> {
     const STRIP: usize = 256;
     let (size, x) = (x.shape()[axis], x.dense_in(order)?);
-    let inner = order.iter().rev().take_while(|&&own| own != axis).map(|&own| x.shape()[own]);
-    let inner: usize = inner.product();
+    let inner = count_inside(&x, order, axis);
     let result = Tensor::empty_in(&x.spec, order.iter().copied())?;
     let (from, to) = (SyncPtr(x.ptr::<f32>()), SyncPtr(result.ptr::<f32>()));
     let (planes, strips) = (x.spec.count() / (size * inner), inner.div_ceil(STRIP));

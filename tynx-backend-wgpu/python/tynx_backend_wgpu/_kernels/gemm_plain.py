@@ -10,7 +10,7 @@ from .._adapter import Adapter
 from .._dtypes import FORMS
 from .._planner import Stores
 from .._source import Launch, Source
-from .tiling import Operand, Problem, Tile, locate, pipelined, shares
+from .tiling import Operand, Problem, Tile, declare_vectors, locate, pipelined, shares
 
 TILES = [
     Tile(128, 128, 8, 256, 2, 1.0, double=True),
@@ -49,19 +49,10 @@ def _vectors(tile: Tile) -> int:
 def _declare(source: Source, wgsl: str, vectors: int, adapter: Adapter) -> None:
     """The shared tiles, with `tiles_get(at)`, `tiles_set(at, four)` and `tiles_set_one`."""
     # Only SPIR-V promises that writing one element of a vector leaves the others alone.
-    if adapter.api == "Vulkan":
-        array, get, put = f"vec4<{wgsl}>, {vectors}", "tiles[at]", "tiles[at] = four;"
-        one = "tiles[at][element]"
-    else:
-        places = [f"tiles[4u * at + {i}u]" for i in range(4)]
-        array, get = f"{wgsl}, {4 * vectors}", f"vec4({', '.join(places)})"
-        put = " ".join(f"{place} = four[{i}];" for i, place in enumerate(places))
-        one = "tiles[4u * at + element]"
-    source.parts.append(f"""
-        var<workgroup> tiles: array<{array}>;
-        fn tiles_get(at: u32) -> vec4<{wgsl}> {{ return {get}; }}
-        fn tiles_set(at: u32, four: vec4<{wgsl}>) {{ {put} }}
-        fn tiles_set_one(at: u32, element: u32, x: {wgsl}) {{ {one} = x; }}""")
+    as_scalars = adapter.api != "Vulkan"
+    declare_vectors(source, "tiles", wgsl, vectors, as_scalars)
+    one = "tiles[4u * at + element]" if as_scalars else "tiles[at][element]"
+    source.parts.append(f"fn tiles_set_one(at: u32, element: u32, x: {wgsl}) {{ {one} = x; }}")
 
 
 def _staging(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .._adapter import Adapter
 from .._source import Source
+from .tiling import declare_vectors
 
 SUBGROUP = 32
 
@@ -30,17 +31,7 @@ class Matrices:
         self.source.directives.add("enable wgpu_cooperative_matrix;")
 
     def declare(self, name: str, scalar: str, vectors: int) -> None:
-        """A shared array, with the functions `name_get(at)` and `name_set(at, four)`."""
-        vector = f"vec4<{scalar}>"
-        array, get, put = f"{vector}, {vectors}", f"{name}[at]", f"{name}[at] = four;"
-        if self.scalars:
-            places = [f"{name}[4u * at + {i}u]" for i in range(4)]
-            array, get = f"{scalar}, {4 * vectors}", f"vec4({', '.join(places)})"
-            put = " ".join(f"{place} = four[{i}];" for i, place in enumerate(places))
-        self.source.parts.append(f"""
-            var<workgroup> {name}: array<{array}>;
-            fn {name}_get(at: u32) -> {vector} {{ return {get}; }}
-            fn {name}_set(at: u32, four: {vector}) {{ {put} }}""")
+        declare_vectors(self.source, name, scalar, vectors, self.scalars)
 
     def _place(self, name: str, at: str, pitch: int) -> str:
         return f"&{name}[4u * ({at})], {4 * pitch}u" if self.scalars else f"&{name}[{at}], {pitch}u"

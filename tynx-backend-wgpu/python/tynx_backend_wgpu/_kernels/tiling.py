@@ -111,6 +111,20 @@ class Operand(NamedTuple):
             }}""")
 
 
+def declare_vectors(source: Source, name: str, scalar: str, vectors: int, as_scalars: bool) -> None:
+    """A shared array, with the functions `name_get(at)` and `name_set(at, four)`."""
+    vector = f"vec4<{scalar}>"
+    array, get, put = f"{vector}, {vectors}", f"{name}[at]", f"{name}[at] = four;"
+    if as_scalars:
+        places = [f"{name}[4u * at + {i}u]" for i in range(4)]
+        array, get = f"{scalar}, {4 * vectors}", f"vec4({', '.join(places)})"
+        put = " ".join(f"{place} = four[{i}];" for i, place in enumerate(places))
+    source.parts.append(f"""
+        var<workgroup> {name}: array<{array}>;
+        fn {name}_get(at: u32) -> {vector} {{ return {get}; }}
+        fn {name}_set(at: u32, four: {vector}) {{ {put} }}""")
+
+
 def shares(lines: int, vectors: int, threads: int) -> Iterator[tuple[str, str]]:
     """For each turn, WGSL for the line and the vector in it that a thread copies."""
     for start in range(0, lines * vectors, threads):
