@@ -32,6 +32,9 @@ _TURN = 20
 _SETTLE_SECONDS = 0.25
 _SAMPLE = 4096
 
+_Results = dict[str, dict[str, list[float]] | str]
+"""For each case, the four times of each runtime, or why there are none."""
+
 
 def _feed(case: Case, n: int) -> dict[str, Any]:
     given = enumerate(case.inputs(n))
@@ -123,7 +126,7 @@ def time_case(runtime: str, index: int, threads: int) -> tuple[list[float], Any]
     return figures, sample
 
 
-def measure(indices: list[int], threads: int) -> dict[str, dict[str, list[float]] | str]:
+def measure(indices: list[int], threads: int) -> _Results:
     context, results = multiprocessing.get_context("spawn"), dict[str, Any]()
     with ProcessPoolExecutor(1, context) as ours, ProcessPoolExecutor(1, context) as theirs:
         for first in range(0, len(indices), _TURN):
@@ -147,10 +150,24 @@ def measure(indices: list[int], threads: int) -> dict[str, dict[str, list[float]
     return results
 
 
+def medians(rounds: list[_Results]) -> _Results:
+    results: _Results = {}
+    for name in rounds[0]:
+        failures = [each[name] for each in rounds if isinstance(each[name], str)]
+        timed = [times for each in rounds if not isinstance(times := each[name], str)]
+        results[name] = (
+            failures[0]
+            if failures
+            else {side: np.median([each[side] for each in timed], 0).tolist() for side in timed[0]}
+        )
+    return results
+
+
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.operators", description=__doc__)
     parser.add_argument("operators", nargs="*", help="names or globs; default: all")
     parser.add_argument("--threads", type=int, default=0, help="default: all cores")
+    parser.add_argument("--rounds", type=int, default=3, help="new processes for each runtime")
     parser.add_argument("--worst", type=int, default=10, help="how many to list")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every time here")
     options = parser.parse_args()
@@ -160,7 +177,7 @@ def main() -> int:
     ]
     if not indices:
         parser.error(f"no operator matches {patterns}")
-    results = measure(indices, options.threads)
+    results = medians([measure(indices, options.threads) for _ in range(options.rounds)])
     timed = {name: times for name, times in results.items() if not isinstance(times, str)}
     ratios = {name: np.divide(times["tynx"], times["onnxruntime"]) for name, times in timed.items()}
 

@@ -90,6 +90,8 @@ CASES = [
     case("max_pool", (2, 2, 5, 4), **POOL),
     case("avg_pool", (2, 2, 5, 4), **POOL),
     case("avg_pool_backward", (2, 2, 3, 3), size=(5, 4), **POOL),
+    case("fold", (2, 2, 6, 9), size=(5, 4), **POOL),
+    case("inverse", np.array([[[1.0, 3, 0], [4, 1, 1], [0, 1, 2]]])),
 ]
 
 

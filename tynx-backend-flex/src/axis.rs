@@ -116,6 +116,14 @@ impl Axis {
         )
     }
 
+    /// The offset of each index in `range`, with no division for most.
+    #[inline(always)]
+    pub fn walk(&self, range: Range<usize>) -> impl Iterator<Item = isize> {
+        let step = self.step;
+        self.runs(range)
+            .flat_map(move |(_, start, len)| (0..len as isize).map(move |i| start + i * step))
+    }
+
     /// The offset of each index in `range`.
     #[inline(always)]
     pub fn offsets<const N: usize>(&self, range: Range<usize>, offsets: &mut SmallVec<[isize; N]>)

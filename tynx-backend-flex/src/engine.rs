@@ -273,14 +273,18 @@ impl Engine for Cpu {
         Ok(Tensor::uploaded(spec, block))
     }
 
-    /// Only floats, since another thread could change an index after it has been checked.
+    /// Not wide integers, since another thread could change an index after it has been checked.
     unsafe fn borrow(
         &self,
         spec: &Spec,
         bytes: &[u8],
         owner: Box<dyn Send + Sync>,
     ) -> Option<Tensor> {
-        let suits = spec.dtype.is_float() && bytes.as_ptr().addr().is_multiple_of(8);
+        let suits = bytes.as_ptr().addr().is_multiple_of(8)
+            && match spec.dtype {
+                DType::Bool => bits::are_bools(bytes),
+                dtype => dtype.is_float() || dtype.size() < 4,
+            };
         // SAFETY: the caller vouches for the lifetime.
         suits.then(|| unsafe { Tensor::borrowed(spec, bytes, owner) })
     }

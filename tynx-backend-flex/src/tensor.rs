@@ -494,6 +494,15 @@ impl Tensor {
         assert!(shape.iter().product::<usize>() == self.spec.count());
         let strides = match self.view_strides(shape) {
             Some(strides) => strides,
+            // An image whose pixels are repeated keeps its channels last, as its readers want them.
+            None if self.rank() > 3
+                && self.strides[1] == 1
+                && self.strides[2..].contains(&0)
+                && shape.get(..2) == Some(&self.shape()[..2]) =>
+            {
+                self = self.copy_in(&channels_last(self.rank()))?;
+                dense_strides(shape, channels_last(shape.len()).into_iter())
+            }
             None => {
                 self = self.contiguous()?;
                 dense_strides(shape, 0..shape.len())

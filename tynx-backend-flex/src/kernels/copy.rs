@@ -52,7 +52,7 @@ pub unsafe fn copy(source: &Tensor, target: *mut u8, strides: &[isize]) {
     let inner = dims.pop().unwrap_or((1, 1, 1));
     let across = dims.iter().position(|dim| dim.1 == 1);
     // Rows as short as a pixel's colours would take masked stores, which are slow on AMD.
-    let gathers = inner.0 > 4 && inner.1.abs() > 1 && inner.2 == 1;
+    let gathers = inner.0 > 4 && inner.1.abs() > 1 && inner.1 != 2 && inner.2 == 1;
     let across = across.filter(|_| source.dtype().size() == 4 && gathers);
     let transposed = across.is_some();
     let across = across.map(|axis| dims.remove(axis)).or_else(|| dims.pop()).unwrap_or((1, 0, 0));
@@ -105,43 +105,92 @@ unsafe fn copy_rows<T: Element>(
     let (from, to) = (SyncPtr(source.ptr::<T>()), SyncPtr(target.cast::<T>()));
     let (height, width) = ((PIECE / columns.0).clamp(1, rows.0), columns.0.min(PIECE));
     let (down, along) = (rows.0.div_ceil(height), columns.0.div_ceil(width));
-    parallel_ranges(outer[0].len() * down * along, height * width, |pieces| {
-        for piece in pieces {
-            let (plane, row, column) =
-                (piece / (down * along), piece / along % down * height, piece % along * width);
-            let from = from
-                .at(outer[0].offset(plane) + row as isize * rows.1 + column as isize * columns.1);
-            let to =
-                to.at(outer[1].offset(plane) + row as isize * rows.2 + column as isize * columns.2);
-            let mut loops = [
-                (height.min(rows.0 - row), rows.1, rows.2),
-                (width.min(columns.0 - column), columns.1, columns.2),
-            ];
-            if let [(count, 1, 2), (2, 0, 1)] = loops {
-                // Nearest-neighbour upsampling: each element twice.
-                // SAFETY: these are the lines of the piece, and no other task has it.
-                (0..count).for_each(|i| unsafe { *to.cast::<[T; 2]>().add(i) = [*from.add(i); 2] });
-                continue;
-            }
-            // A loop over a very short row is all overhead.
-            if width < 8 && height > width {
-                loops.reverse();
-            }
-            let [(count, from_stride, to_stride), (len, from_step, to_step)] = loops;
-            for i in 0..count as isize {
-                // SAFETY: this is one line of the piece, and no other task has it.
-                unsafe {
-                    copy_run(
-                        from.offset(i * from_stride),
-                        from_step,
-                        to.offset(i * to_stride),
-                        to_step,
-                        len,
-                    )
+    let count = down * along;
+    parallel_ranges(outer[0].len() * count, height * width, |pieces| {
+        let planes = pieces.start / count..pieces.end.div_ceil(count);
+        let starts = outer[0].walk(planes.clone()).zip(outer[1].walk(planes.clone()));
+        for (first, (source, target)) in planes.map(|plane| plane * count).zip(starts) {
+            for piece in pieces.start.saturating_sub(first)..count.min(pieces.end - first) {
+                let (row, column) = match along {
+                    1 => (piece * height, 0),
+                    _ => (piece / along * height, piece % along * width),
                 };
+                let from = from.at(source + row as isize * rows.1 + column as isize * columns.1);
+                let to = to.at(target + row as isize * rows.2 + column as isize * columns.2);
+                let loops = [
+                    (height.min(rows.0 - row), rows.1, rows.2),
+                    (width.min(columns.0 - column), columns.1, columns.2),
+                ];
+                // SAFETY: these are the lines of the piece, and no other task has it.
+                unsafe { copy_piece(from, to, loops) };
             }
         }
     });
+}
+
+/// # Safety
+/// Each index of the two loops must be readable in `from`, and writable in `to`.
+#[inline(always)]
+unsafe fn copy_piece<T: Element>(from: *const T, to: *mut T, mut loops: [Dim; 2]) {
+    // SAFETY: each branch touches only the elements that the caller vouches for.
+    unsafe {
+        match loops {
+            // Nearest-neighbour upsampling.
+            [(count, 1, 2), (2, 0, 1)] if size_of::<T>() == 4 => {
+                return double(from.cast(), to.cast(), count);
+            }
+            [rows, (len @ 8.., 2, 1)] if size_of::<T>() == 4 => {
+                return halve(from.cast(), to.cast(), rows, len);
+            }
+            // A loop over a very short row is all overhead.
+            [(height, ..), (width @ ..8, ..)] if height > width => loops.reverse(),
+            _ => {}
+        }
+        let [(count, from_stride, to_stride), (len, from_step, to_step)] = loops;
+        for i in 0..count as isize {
+            let (from, to) = (from.offset(i * from_stride), to.offset(i * to_stride));
+            copy_run(from, from_step, to, to_step, len);
+        }
+    }
+}
+
+vectorized!(unsafe fn double(from: *const f32, to: *mut f32, count: usize) = doubled);
+
+/// Writes each of `count` elements twice.
+#[inline(always)]
+unsafe fn doubled<V: Simd>(from: *const f32, to: *mut f32, count: usize) {
+    for i in steps::<V>(count) {
+        // SAFETY: the caller vouches for `count` elements, and for twice as many to write.
+        unsafe {
+            let (values, left) = (V::load_up_to(from.add(i), count - i), 2 * (count - i));
+            let (low, high) = values.interleave(values);
+            low.store_up_to(to.add(2 * i), left);
+            if left > V::LANES {
+                high.store_up_to(to.add(2 * i + V::LANES), left - V::LANES);
+            }
+        }
+    }
+}
+
+vectorized!(unsafe fn halve(from: *const f32, to: *mut f32, rows: Dim, len: usize) = halved);
+
+/// Writes every other element of each row, `len` in all.
+#[inline(always)]
+unsafe fn halved<V: Simd>(from: *const f32, to: *mut f32, rows: Dim, len: usize) {
+    for row in 0..rows.0 as isize {
+        for i in steps::<V>(len) {
+            // SAFETY: what lies between two elements of a row is in the same storage.
+            unsafe {
+                let (from, left) = (from.offset(row * rows.1).add(2 * i), 2 * (len - i) - 1);
+                let high = match left > V::LANES {
+                    true => V::load_up_to(from.add(V::LANES), left - V::LANES),
+                    false => V::zero(),
+                };
+                let values = V::load_up_to(from, left).evens(high);
+                values.store_up_to(to.offset(row * rows.2).add(i), len - i);
+            }
+        }
+    }
 }
 
 /// `across` is contiguous in the source, and `inner` in the target.

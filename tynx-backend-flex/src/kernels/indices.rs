@@ -1,4 +1,4 @@
-//! `from_front`: negative indices, counted from the end.
+//! Checking indices, and `from_front`, which counts negative ones from the end.
 
 use smallvec::smallvec;
 use tynx_burn::{Buffers, DType, Result, Settings, Spec, Specs, bail};
@@ -10,11 +10,20 @@ use crate::tensor::Tensor;
 #[derive(Debug)]
 pub struct FromFront(i64);
 
-vectorized!(fn combine_bits(indices: &[i64], bits: &mut i64) = combine_bits_with);
+vectorized!(fn find_greatest(indices: &[i64], greatest: &mut u64) = greatest_found);
 
+/// As unsigned numbers, among which a negative index is greater than any size.
 #[inline(always)]
-fn combine_bits_with<V: Simd>(indices: &[i64], bits: &mut i64) {
-    *bits = indices.iter().fold(0, |bits, index| bits | index);
+fn greatest_found<V: Simd>(indices: &[i64], greatest: &mut u64) {
+    *greatest = indices.iter().fold(0, |greatest, &index| greatest.max(index as u64));
+}
+
+/// The first index that is negative, or not below `size`.
+pub fn first_outside(indices: &[i64], size: usize) -> Option<i64> {
+    let (size, mut greatest) = (size as u64, 0);
+    find_greatest(indices, &mut greatest);
+    let mut outside = indices.iter().copied().filter(|&index| index as u64 >= size);
+    if greatest < size { None } else { outside.next() }
 }
 
 impl Primitive for FromFront {
@@ -34,9 +43,8 @@ impl Primitive for FromFront {
         if outputs[0].count() == 0 {
             return Ok(inputs);
         }
-        let (indices, mut bits) = (inputs.swap_remove(0).contiguous()?, 0);
-        combine_bits(indices.memory(), &mut bits);
-        if bits >= 0 {
+        let indices = inputs.swap_remove(0).contiguous()?;
+        if first_outside(indices.memory(), self.0 as usize).is_none() {
             return Ok(smallvec![indices]);
         }
         let mut result = Tensor::empty(&outputs[0])?;

@@ -5,6 +5,7 @@ use std::cmp::Ordering;
 use tynx_burn::{Dims, Error, Result, Scalar, Spec};
 
 use super::copy::{by_size, copy_run};
+use super::indices::first_outside;
 use crate::memory::Element;
 use crate::tensor::Tensor;
 use crate::threads::{SyncPtr, parallel_rows};
@@ -48,8 +49,8 @@ pub fn pad(x: &Tensor, before: &[usize], value: Scalar, spec: &Spec) -> Result<T
 /// Contiguous indices, each below `size`.
 pub fn checked_indices(indices: Tensor, size: usize) -> Result<Tensor> {
     let indices = indices.contiguous()?;
-    match indices.memory::<i64>().iter().find(|&&index| index as u64 >= size as u64) {
-        Some(&index) => Err(Error::index(index, size)),
+    match first_outside(indices.memory(), size) {
+        Some(index) => Err(Error::index(index, size)),
         None => Ok(indices),
     }
 }
@@ -149,7 +150,7 @@ pub fn gather(x: &Tensor, indices: Tensor, axis: usize, spec: &Spec) -> Result<T
                 }
             }
         });
-        outside.get().and_then(|()| indices.iter().copied().find(|&i| i as u64 >= size as u64))
+        outside.get().and_then(|()| first_outside(indices, size))
     }
     let (indices, mut result) = (indices.contiguous()?, Tensor::empty(spec)?);
     match by_size!(spec.dtype, run(x, &indices, axis, &mut result)) {

@@ -2,6 +2,7 @@
 
 use tynx_burn::{Result, Spec, Window};
 
+use super::planar_pool;
 use super::window::{Stretch, Windows};
 use crate::simd::{Simd, steps, vectorized};
 use crate::tensor::{Tensor, channels_last};
@@ -29,9 +30,15 @@ pub fn pool(
     spec: &Spec,
 ) -> Result<Tensor> {
     let order = channels_last(spec.rank());
-    let (x, result) = (x.dense_in(&order)?, Tensor::empty_in(spec, order.iter().copied())?);
+    let result = Tensor::empty_in(spec, order.iter().copied())?;
+    let as_given = Windows::new(&x, &result, kernel, window);
+    let weight = average.then(|| 1.0 / as_given.taps() as f32);
+    if planar_pool::suits(&x, &as_given.axes) {
+        drop(result);
+        return planar_pool::pool(&x, &as_given.axes, weight, spec);
+    }
+    let x = x.dense_in(&order)?;
     let (windows, channels) = (Windows::new(&x, &result, kernel, window), spec.shape[1]);
-    let weight = average.then(|| 1.0 / windows.taps() as f32);
     let pool = Pool {
         weight,
         channels,

@@ -1,8 +1,9 @@
-//! `cumsum`, in the order of the elements.
+//! `cumsum` and `cumprod`, in the order of the elements.
 
-use tynx_burn::{DType, Result, Spec};
+use tynx_burn::{Buffers, DType, Result, Settings, Spec, Specs, ensure};
 
 use crate::memory::Element;
+use crate::primitives::{Primitive, one, operands};
 use crate::tensor::Tensor;
 use crate::threads::parallel_rows;
 
@@ -22,6 +23,29 @@ pub fn cumsum(x: Tensor, axis: usize, spec: &Spec) -> Result<Tensor> {
         _ => run(x.memory(), result.memory_mut(), sizes, i64::wrapping_add),
     }
     Ok(result)
+}
+
+#[derive(Debug)]
+pub struct Cumprod(usize);
+
+impl Primitive for Cumprod {
+    fn parse(settings: &dyn Settings) -> Result<Self> {
+        Ok(Self(settings.size("axis")?))
+    }
+
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        let [x] = operands(inputs)?;
+        let fits = self.0 < x.rank() && x.count() > 0 && x.dtype == DType::F32;
+        ensure!(fits, Value, "expected float32 elements along axis {}, got {x}", self.0);
+        Ok([x.clone()].into())
+    }
+
+    fn run(&self, mut inputs: Buffers<Tensor>, outputs: &[Spec]) -> Result<Buffers<Tensor>> {
+        let (x, mut result) = (inputs.swap_remove(0).contiguous()?, Tensor::empty(&outputs[0])?);
+        let sizes = (x.shape()[self.0], x.shape()[self.0 + 1..].iter().product());
+        run(x.memory(), result.memory_mut(), sizes, |a: f32, b| a * b);
+        Ok(one(result))
+    }
 }
 
 fn run<T: Element + Send + Sync>(

@@ -90,9 +90,20 @@ impl Writes<'_> {
         let (lines, columns) = (self.indices.shape()[self.axis], inner / run);
         let cost = 1 + (1 + 3 / run) * lines / size;
         parallel_rows(result.memory_mut::<T>(), size * inner, cost, |first, planes| {
-            let indices = self.indices.memory::<i64>()[first * lines * columns..].iter();
-            let mut writes =
-                indices.zip(self.updates.memory()[first * lines * inner..].chunks_exact(run));
+            let indices = &self.indices.memory::<i64>()[first * lines * columns..];
+            if inner == 1 {
+                let updates = self.updates.memory()[first * lines..].chunks_exact(lines);
+                let writes = indices.chunks_exact(lines).zip(updates);
+                for (out, (indices, updates)) in planes.chunks_exact_mut(size).zip(writes) {
+                    for (&index, &update) in indices.iter().zip(updates) {
+                        out[index as usize] = combine(out[index as usize], update);
+                    }
+                }
+                return;
+            }
+            let mut writes = indices
+                .iter()
+                .zip(self.updates.memory()[first * lines * inner..].chunks_exact(run));
             for out in planes.chunks_exact_mut(size * inner) {
                 let mut column = 0;
                 for (&index, updates) in writes.by_ref().take(lines * columns) {

@@ -32,7 +32,7 @@ impl Slide {
 
     /// The index of a position's first tap, and those of its taps that lie in the source.
     #[inline]
-    fn taps(&self, position: usize) -> (isize, Range<usize>) {
+    pub fn taps(&self, position: usize) -> (isize, Range<usize>) {
         let first = self.origin + (position * self.step) as isize;
         let taps_below = |index: isize| match (index - first).max(0) as usize {
             distance if self.dilation == 1 => distance.min(self.kernel),

@@ -15,14 +15,14 @@ const ALIGN: usize = 64;
 const REGION_BYTES: usize = 64 << 20;
 /// A region that has been wholly free for this long goes back to the OS.
 const IDLE_LIMIT: Duration = Duration::from_secs(3);
-/// How many releases pass between looks at the clock.
-const SWEEP_INTERVAL: usize = 64;
 
 /// So many blocks, of up to so many bytes, wait unmerged for a request of their very size.
 const SPARES: usize = 48;
 const SPARE_BYTES: usize = 64 << 10;
-/// They are merged after this many releases, so that they keep no region from becoming idle.
-const SPARE_LIFE: usize = 4096;
+/// After this many releases they are merged, and regions that are idle too long are returned.
+const SWEEP_INTERVAL: usize = 4096;
+/// What the release of a block that is too large to be a spare counts as.
+const LARGE_RELEASE: usize = 64;
 
 struct Region {
     allocation: usize,
@@ -40,7 +40,6 @@ struct Heap {
     releases: usize,
     /// Sizes and starts. Searching the trees would take a small step a tenth of its time.
     spares: Vec<(usize, usize)>,
-    spared: usize,
 }
 
 static HEAP: Locked<Heap> = Locked::new(Heap::new());
@@ -87,7 +86,6 @@ impl Heap {
             free_by_size: BTreeSet::new(),
             releases: 0,
             spares: Vec::new(),
-            spared: 0,
         }
     }
 
@@ -137,8 +135,9 @@ impl Heap {
     }
 
     fn release(&mut self, start: usize, bytes: usize) {
-        self.spared += 1;
-        if self.spared.is_multiple_of(SPARE_LIFE) || self.spares.len() == SPARES {
+        self.releases += if bytes <= SPARE_BYTES { 1 } else { LARGE_RELEASE };
+        if self.releases >= SWEEP_INTERVAL || self.spares.len() == SPARES {
+            self.releases = 0;
             self.merge_spares();
             self.return_regions(IDLE_LIMIT);
         }
@@ -164,10 +163,6 @@ impl Heap {
         self.insert(start, bytes);
         if bytes >= REGION_BYTES {
             self.set_idle(start, bytes, || Some(Instant::now()));
-        }
-        self.releases += 1;
-        if self.releases.is_multiple_of(SWEEP_INTERVAL) {
-            self.return_regions(IDLE_LIMIT);
         }
     }
 

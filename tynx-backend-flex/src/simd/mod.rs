@@ -5,6 +5,7 @@
 
 #[cfg(target_arch = "x86_64")]
 pub mod amx;
+pub mod half;
 pub mod ints;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
@@ -56,7 +57,11 @@ impl Isa {
             #[cfg(target_arch = "aarch64")]
             Self::Neon => true,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma"),
+            Self::Avx2 => {
+                is_x86_feature_detected!("avx2")
+                    && is_x86_feature_detected!("fma")
+                    && is_x86_feature_detected!("f16c")
+            }
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => {
                 Self::Avx2.is_available()
@@ -148,6 +153,39 @@ pub trait Simd:
     fn add_ints(self, other: Self) -> Self;
     /// Adds to each `i32` lane the dot product of the pairs of `i16` in those of `a` and `b`.
     fn add_pair_products(self, a: Self, b: Self) -> Self;
+
+    /// The lanes at even places: those of `self`, then those of `other`.
+    #[inline(always)]
+    fn evens(self, other: Self) -> Self {
+        // Interleaving rotates the bits of a lane's place, so one short of a full turn undoes it.
+        let mut pair = (self, other);
+        for _ in 0..Self::LANES.ilog2() {
+            pair = pair.0.interleave(pair.1);
+        }
+        pair.0
+    }
+
+    /// # Safety
+    /// `LANES` elements of float16 must be readable.
+    #[inline(always)]
+    unsafe fn load_halves(from: *const u16) -> Self {
+        let mut lanes = [0.0; MAX_LANES];
+        for (i, lane) in lanes.iter_mut().enumerate().take(Self::LANES) {
+            // SAFETY: the caller vouches for `from`.
+            *lane = half::from_f16(unsafe { *from.add(i) });
+        }
+        Self::read(&lanes)
+    }
+
+    /// # Safety
+    /// `LANES` elements of float16 must be writable.
+    #[inline(always)]
+    unsafe fn store_halves(self, to: *mut u16) {
+        for (i, lane) in self.lanes().into_iter().enumerate().take(Self::LANES) {
+            // SAFETY: the caller vouches for `to`.
+            unsafe { *to.add(i) = half::to_f16(lane) };
+        }
+    }
 
     /// Loads `count < LANES` elements, and zeros after them.
     ///
@@ -355,7 +393,7 @@ macro_rules! vectorized {
             use $crate::simd::{self, Isa};
 
             #[cfg(target_arch = "x86_64")]
-            #[target_feature(enable = "avx2,fma")]
+            #[target_feature(enable = "avx2,fma,f16c")]
             $($unsafe)? fn avx2($($argument: $type),*) {
                 $generic::<simd::x86::Avx2>($($argument),*)
             }

@@ -1,4 +1,4 @@
-//! AVX2 with FMA, and AVX-512.
+//! AVX2 with FMA and F16C, and AVX-512.
 
 use std::arch::x86_64::*;
 
@@ -84,6 +84,18 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn load_halves(from: *const u16) -> Self {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { Self(_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_halves(self, to: *mut u16) {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0)) }
+    }
+
+    #[inline(always)]
     unsafe fn load_partial(from: *const f32, count: usize) -> Self {
         // SAFETY: lanes outside the mask are not read.
         unsafe { Self(_mm256_maskload_ps(from, Self::first(count))) }
@@ -143,6 +155,10 @@ where
             true => Self::of_ints(_mm512_dpwssd_epi32(self.ints(), a.ints(), b.ints())),
             false => self.add_ints(Self::of_ints(_mm512_madd_epi16(a.ints(), b.ints()))),
         };
+        fn evens(self, other: Self) -> Self = {
+            let places = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            Self(_mm512_permutex2var_ps(self.0, places, other.0))
+        };
         fn interleave(self, other: Self) -> (Self, Self) = {
             let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
             let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
@@ -160,6 +176,20 @@ where
     unsafe fn store(self, to: *mut f32) {
         // SAFETY: the caller vouches for the memory.
         unsafe { _mm512_storeu_ps(to, self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_halves(from: *const u16) -> Self {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { Self(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_halves(self, to: *mut u16) {
+        // SAFETY: the caller vouches for the memory.
+        unsafe {
+            _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0))
+        }
     }
 
     #[inline(always)]

@@ -30,6 +30,20 @@ pub fn run(op: &Op, inputs: &[Tensor], spec: &Spec) -> Result<Tensor> {
     Ok(result)
 }
 
+/// Whether each byte is 0 or 1.
+pub fn are_bools(bytes: &[u8]) -> bool {
+    let mut bits = 0;
+    union(bytes, &mut bits);
+    bits <= 1
+}
+
+vectorized!(fn union(bytes: &[u8], bits: &mut u8) = united);
+
+#[inline(always)]
+fn united<V: Simd>(bytes: &[u8], bits: &mut u8) {
+    *bits = bytes.iter().fold(0, |bits, byte| bits | byte);
+}
+
 vectorized!(fn combine(op: &Op, ones: u8, a: &[u8], b: &[u8], out: &mut [u8]) = combined);
 
 // Plain loops, which the compiler vectorises for each instruction set.

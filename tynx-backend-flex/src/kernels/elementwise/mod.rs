@@ -2,7 +2,6 @@
 
 pub mod bits;
 mod functions;
-mod half;
 pub mod integers;
 mod operand;
 mod series;
@@ -17,7 +16,7 @@ use operand::Operand;
 
 pub use functions::{Function, apply, is_held};
 
-use crate::simd::{MAX_LANES, Simd, steps, vectorized};
+use crate::simd::{MAX_LANES, Simd, half, steps, vectorized};
 use crate::tensor::Tensor;
 use crate::threads::{SyncPtr, parallel_ranges};
 
@@ -237,6 +236,13 @@ unsafe fn load_with<V: Simd>(operand: &Operand, range: Range<usize>, to: *mut f3
                             .store_up_to(to.add(i), len - i);
                     }
                 }
+                DType::F16 if step == 1 => {
+                    let (from, whole) = (from.cast::<u16>(), len - len % V::LANES);
+                    for i in steps::<V>(whole) {
+                        V::load_halves(from.add(i)).store(to.add(i));
+                    }
+                    (whole..len).for_each(|i| *to.add(i) = half::from_f16(*from.add(i)));
+                }
                 DType::F32 => convert!(f32),
                 DType::Bool | DType::U8 => convert!(u8),
                 DType::F16 => convert!(u16, half::from_f16),
@@ -268,9 +274,11 @@ unsafe fn store_with<V: Simd>(from: *const f32, to: *mut u8, dtype: DType, len: 
                 }
             }
             DType::F16 => {
-                for i in 0..len {
-                    *to.cast::<u16>().add(i) = half::to_f16(*from.add(i))
+                let (to, whole) = (to.cast::<u16>(), len - len % V::LANES);
+                for i in steps::<V>(whole) {
+                    V::load(from.add(i)).store_halves(to.add(i));
                 }
+                (whole..len).for_each(|i| *to.add(i) = half::to_f16(*from.add(i)));
             }
             DType::BF16 => {
                 for i in 0..len {

@@ -1,8 +1,9 @@
-"""A frozen, plain plan as a function from NumPy arrays to arrays."""
+"""A frozen plan that only computes, as a function from NumPy arrays to arrays."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,21 @@ ArrayFunction = Callable[[Sequence[Any]], list[Any] | None]
 """Takes C-ordered arrays of certain shapes and dtypes, and gives None for any others."""
 
 
+def _grouping(plan: Plan, function: ArrayFunction) -> ArrayFunction:
+    """Put the results that belong in inner lists there."""
+    if plan.is_plain:
+        return function
+    lengths = plan.lengths or ()
+
+    def grouped(arrays: Sequence[Any]) -> list[Any] | None:
+        if (results := function(arrays)) is None:
+            return None
+        rest = iter(results)
+        return [next(rest) if n is None else list(islice(rest, n)) for n in lengths]
+
+    return grouped
+
+
 def array_function(
     plan: Plan, executable: Any, shapes: Sequence[Shape], dtypes: Sequence[Any]
 ) -> ArrayFunction:
@@ -23,7 +39,7 @@ def array_function(
     bound = executable.bind(slots) if hasattr(executable, "bind") else None
     native: ArrayFunction | None = getattr(bound, "attempt", None)
     if native is not None:
-        return native
+        return _grouping(plan, native)
 
     def function(arrays: Sequence[Any]) -> list[Any] | None:
         if len(arrays) != len(shapes):
@@ -37,7 +53,7 @@ def array_function(
         buffers = executable.run([*map(backend.from_numpy, arrays), *slots], ())
         return [x if x.flags.writeable else x.copy() for x in map(backend.to_numpy, buffers)]
 
-    return function
+    return _grouping(plan, function)
 
 
 def resizer(plan: Plan, pattern: ShapePattern) -> Callable[[Any], ArrayFunction | None] | None:
@@ -57,6 +73,6 @@ def resizer(plan: Plan, pattern: ShapePattern) -> Callable[[Any], ArrayFunction 
     def resized(arrays: Any) -> ArrayFunction | None:
         sizes = sizes_for(arrays)
         other = None if sizes is None else executable.resized(sizes)
-        return None if other is None else other.bind(slots).attempt
+        return None if other is None else _grouping(plan, other.bind(slots).attempt)
 
     return resized

@@ -16,6 +16,7 @@ from tynx._capture.executables import Executables
 from tynx._capture.gradients import BackwardPlan
 from tynx._capture.program import Program, Value, used_values
 from tynx._capture.quantized import with_integers
+from tynx._capture.trees import Tree
 from tynx._engine.dispatch import buffer_of
 from tynx._engine.state import state_lock
 from tynx._engine.tensor import Tensor
@@ -57,9 +58,12 @@ class Plan:
         outputs = [
             v for v in dict.fromkeys([*program.outputs, *update_reads]) if v not in elsewhere
         ]
-        self.is_plain = _is_plain(capture)
-        """Whether a replay only computes a list of new tensors, which are `main`'s outputs."""
-        if self.is_plain:
+        self.lengths = _lengths(capture)
+        """If a replay only computes a list of new tensors, and of lists of them: the length of each
+        inner list, or None for a tensor. They are all `main`'s outputs."""
+        self.is_plain = self.lengths is not None and all(n is None for n in self.lengths)
+        """Whether that list has only tensors."""
+        if self.lengths is not None:
             outputs = capture.results
         device, stable = capture.device, {*capture.fixed, *self.derived.values}
         self.main = Executables(Program(inputs, outputs), device, stable, precision)
@@ -100,7 +104,8 @@ class Plan:
 
     def array_dtypes(self) -> list[Any] | None:
         """The arguments' dtypes in NumPy, if a replay can go from arrays to arrays."""
-        if not self.is_plain or any(v.dtype == "bfloat16" for v in (*self._arguments, *self.made)):
+        values = (*self._arguments, *self.made)
+        if self.lengths is None or any(value.dtype == "bfloat16" for value in values):
             return None
         return [np.dtype(str(value.dtype)) for value in self._arguments]
 
@@ -125,13 +130,16 @@ class Plan:
         return table
 
 
-def _is_plain(capture: Capture) -> bool:
-    tree = capture.tree
-    return (
-        type(tree) is tuple
-        and tree[0] is list
-        and not any(tree[2])
+def _is_list(tree: Tree) -> bool:
+    return type(tree) is tuple and tree[0] is list
+
+
+def _lengths(capture: Capture) -> list[int | None] | None:
+    only_computes = (
+        _is_list(capture.tree)
+        and all(item is None or (_is_list(item) and not any(item[2])) for item in capture.tree[2])
         and all(isinstance(result, Value) for result in capture.results)
         and not (capture.has_effects or capture.backward or capture.host_effects)
         and not (capture.assignments or capture.host_inputs)
     )
+    return [item and len(item[2]) for item in capture.tree[2]] if only_computes else None

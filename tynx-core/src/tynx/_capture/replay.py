@@ -72,7 +72,7 @@ class Replay:
         return made
 
     def on_arrays(self, shapes: Sequence[Shape], dtypes: Sequence[Any]) -> ArrayFunction:
-        """A frozen, plain plan as a function of C-ordered arrays, which gives None for others."""
+        """A frozen plan as a function of C-ordered arrays, which gives None for others."""
         if self._on_arrays is None:
             self._on_arrays = array_function(self.plan, self._main, shapes, dtypes)
         return self._on_arrays

@@ -143,7 +143,10 @@ class Staged:
         return results[:first]
 
     def replay_arrays(self, arrays: list[Any]) -> list[Any] | None:
-        """`replay_tensors` for a frozen function, from NumPy arrays to the caller's own."""
+        """`replay_tensors` for a frozen function, from NumPy arrays to the caller's own.
+
+        Its list of results may also hold lists of them.
+        """
         if current.observer or current.trace or current.autocast:
             return None
         results = self._latest(arrays)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from tynx._engine.tensor import Tensor
 from tynx._ops.arguments import numpy_names
-from tynx._ops.arithmetic import mul, where
+from tynx._ops.arithmetic import where
 from tynx._ops.extremes import ValuesAndIndices, along
 from tynx._ops.pointwise import logaddexp
 from tynx._ops.promotion import as_floating
@@ -15,18 +14,8 @@ from tynx._ops.reductions import accumulator
 from tynx._primitives import reduction
 from tynx._primitives.elementwise import widened
 from tynx._primitives.indexing import gather, spread
-from tynx._primitives.movement import concat, reshape, slice_axis
+from tynx._primitives.movement import reshape
 from tynx._primitives.sources import positions
-
-
-def _scan(x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """Fold an associative `combine(earlier, later)` along an axis, in log2(size) steps."""
-    size, reach = x.shape[axis], 1
-    while reach < size:
-        earlier, later = (slice_axis(x, axis, start, size - reach) for start in (0, reach))
-        x = concat(slice_axis(x, axis, 0, reach), combine(earlier, later), axis=axis)
-        reach *= 2
-    return x
 
 
 @numpy_names
@@ -41,14 +30,14 @@ def cumsum(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
 def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     """The running product. Integers and bools multiply as int64."""
     x, axis = along(accumulator(input, dtype), dim, "cumprod")
-    return reshape(_scan(widened(x), axis, mul), shape=input.shape).to(x.dtype)
+    return reshape(reduction.cumprod(x, axis=axis), shape=input.shape)
 
 
 @numpy_names
 def logcumsumexp(input: Tensor, dim: int) -> Tensor:
     """`log(cumsum(exp(input)))`, without overflow on the way."""
     x, axis = along(as_floating(input), dim, "logcumsumexp")
-    return reshape(_scan(widened(x), axis, logaddexp), shape=input.shape).to(x.dtype)
+    return reshape(reduction.scan(widened(x), axis, logaddexp), shape=input.shape).to(x.dtype)
 
 
 def _running_extreme(input: Tensor, dim: int, greatest: bool) -> ValuesAndIndices:
@@ -58,7 +47,9 @@ def _running_extreme(input: Tensor, dim: int, greatest: bool) -> ValuesAndIndice
         old, new = (gather(x.detach(), indices, axis=axis) for indices in (earlier, later))
         return where((new >= old if greatest else new <= old) | (new != new), later, earlier)
 
-    indices = _scan(spread(positions(x.shape[axis], x.device), x.shape, axis), axis, winner)
+    indices = reduction.scan(
+        spread(positions(x.shape[axis], x.device), x.shape, axis), axis, winner
+    )
     values = gather(x, indices, axis=axis)
     return ValuesAndIndices(*(reshape(each, shape=input.shape) for each in (values, indices)))
 

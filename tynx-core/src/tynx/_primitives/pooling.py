@@ -1,4 +1,4 @@
-"""Max and average pooling."""
+"""Max and average pooling, and `fold`, which adds windows back into an image."""
 
 from __future__ import annotations
 
@@ -7,7 +7,14 @@ import math
 from tynx import _dtypes
 from tynx._engine.primitive import Keeps, Operand, Primitive, Result, each
 from tynx._engine.tensor import Shape, Tensor
-from tynx._primitives.checks import FLOAT, NUMBER, common_dtype, expect_rank, expect_shape
+from tynx._primitives.checks import (
+    FLOAT,
+    NUMBER,
+    common_dtype,
+    expect_rank,
+    expect_shape,
+    valid_shape,
+)
 from tynx._primitives.elementwise import keep_where, widened
 from tynx._primitives.movement import expand, reshape
 from tynx._primitives.reduction import argmax, max_
@@ -33,6 +40,12 @@ def _avg_backward_rule(g: Operand, size: Shape, **window: Shape) -> Result:
     shape = (*g.shape[:2], *size)
     expect_shape("a gradient", g, _pooled(shape, window))
     return shape, common_dtype(FLOAT, g)
+
+
+def _fold_rule(columns: Operand, size: Shape, **window: Shape) -> Result:
+    counts = math.prod(window["kernel"]), math.prod(Window(**window).counts(size))
+    expect_shape("columns", columns, (*columns.shape[:2], *counts))
+    return valid_shape((*columns.shape[:2], *size)), common_dtype(NUMBER, columns)
 
 
 def _per_window(g: Tensor) -> Tensor:
@@ -84,4 +97,10 @@ avg_pool_backward: Primitive = Primitive(
     _avg_backward_rule,
     each(lambda h, y, g, size, **window: avg_pool(h, **window)),
     decomposition=_avg_pool_backward,
+)
+fold = Primitive(
+    "fold",
+    _fold_rule,
+    each(lambda g, y, columns, size, **window: Window(**window).unfold(g)),
+    decomposition=lambda columns, size, **window: Window(**window).fold(columns, size),
 )

@@ -9,8 +9,8 @@ from tynx._engine.primitive import Keeps, Operand, Primitive, Result, each
 from tynx._engine.tensor import Shape, Tensor
 from tynx._errors import ShapeError
 from tynx._primitives.checks import NUMBER, common_dtype, expect_axis, replaced
-from tynx._primitives.elementwise import keep_where, where
-from tynx._primitives.movement import expand, flip, reshape
+from tynx._primitives.elementwise import keep_where, mul, where, widened
+from tynx._primitives.movement import concat, expand, flip, reshape, slice_axis
 
 
 def _kept(shape: Shape, axes: Shape) -> Shape:
@@ -39,6 +39,16 @@ def _position_rule(x: Operand, axis: int) -> Result:
 def _scan_rule(x: Operand, axis: int) -> Result:
     expect_axis(axis, x)
     return x.shape, common_dtype(NUMBER, x)
+
+
+def scan(x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Fold an associative `combine(earlier, later)` along an axis, in log2(size) steps."""
+    size, reach = x.shape[axis], 1
+    while reach < size:
+        earlier, later = (slice_axis(x, axis, start, size - reach) for start in (0, reach))
+        x = concat(slice_axis(x, axis, 0, reach), combine(earlier, later), axis=axis)
+        reach *= 2
+    return x
 
 
 def _restored(reduced: Tensor, x: Tensor, axes: Shape) -> Tensor:
@@ -77,5 +87,8 @@ cumsum: Primitive = Primitive(
     "cumsum",
     _scan_rule,
     each(lambda g, y, x, axis: flip(cumsum(flip(g, axes=(axis,)), axis=axis), axes=(axis,))),
+)
+cumprod = Primitive(
+    "cumprod", _scan_rule, decomposition=lambda x, axis: scan(widened(x), axis, mul).to(x.dtype)
 )
 argsort = Primitive("argsort", lambda x, axis, descending: (_scan_rule(x, axis)[0], _dtypes.int64))

@@ -45,6 +45,7 @@ from tynx._primitives.elementwise import (
     tanh,
     where,
 )
+from tynx._primitives.elimination import determinant, inverse
 from tynx._primitives.indexing import gather, index_add, scatter, take
 from tynx._primitives.integer import conv_integer
 from tynx._primitives.matmul import matmul, matmul_integer
@@ -59,7 +60,7 @@ from tynx._primitives.movement import (
     slice_assign,
 )
 from tynx._primitives.normalization import batch_norm, channel_moments, layer_norm
-from tynx._primitives.pooling import avg_pool, max_pool
+from tynx._primitives.pooling import avg_pool, fold, max_pool
 from tynx._primitives.quantization import dequantize, quantize, quantize_dynamic
 from tynx._primitives.random import random_uniform
 from tynx._primitives.recurrent import recurrent
@@ -94,6 +95,7 @@ __all__ = [
     "cumsum",
     "dequantize",
     "dequantize_blocks",
+    "determinant",
     "div",
     "eq",
     "erf",
@@ -101,11 +103,13 @@ __all__ = [
     "expand",
     "flip",
     "floor",
+    "fold",
     "forest",
     "full",
     "gather",
     "gelu",
     "index_add",
+    "inverse",
     "layer_norm",
     "le",
     "log",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -141,6 +142,8 @@ _POOLS: tuple[tuple[Ints, Ints, Window], ...] = (
     ((0, 2, 4, 4), (2, 2), uniform_window(2, 2)),
     ((2, 16, 11, 12), (3, 3), uniform_window(2, 2, 1)),
     ((1, 4, 7, 7), (7, 7), uniform_window(2)),
+    ((2, 2, 6, 37), (3, 2), _UNEVEN),
+    ((1, 3, 5, 41), (3, 3), uniform_window(2, 2, 1)),
 )
 
 
@@ -157,6 +160,9 @@ def _pool(name: str, draw: Source) -> Iterator[Case]:
             yield case(name, g, x, **settings)
         elif name == "avg_pool_backward":
             yield case(name, g, **settings, size=shape[2:])
+        elif name == "fold":
+            columns = (*shape[:2], math.prod(kernel), math.prod(g.array.shape[2:]))
+            yield case(name, draw(columns, x.dtype), **settings, size=shape[2:])
         else:
             yield case(name, x, **settings)
 
@@ -246,6 +252,7 @@ OPTIONAL: dict[str, Family] = {
     **dict.fromkeys(("attention", "attention_backward"), _attention),
     **dict.fromkeys(("conv", "conv_input_grad", "conv_weight_grad"), _conv),
     **dict.fromkeys(("max_pool", "max_pool_backward", "avg_pool", "avg_pool_backward"), _pool),
+    "fold": _pool,
     "pad": _pad,
     "take": _take,
     "index_add": _index_add,

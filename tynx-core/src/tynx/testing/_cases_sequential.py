@@ -65,10 +65,28 @@ def _from_front(name: str, draw: Source) -> Iterator[Case]:
         yield case(name, indices, size=7)
 
 
+def _cumprod(name: str, draw: Source) -> Iterator[Case]:
+    for shape, axis in (((9,), 0), ((6, 37), 1), ((3, 5, 19), 1), ((2, 0), 1)):
+        yield case(name, draw.between(-1.5, 1.5, shape), axis=axis)
+    yield case(name, draw.spiked((5, 7), "float32", NAN, 0.0), axis=1)
+    yield case(name, draw.ties((3, 6), "int32"), axis=1)
+
+
+def _elimination(name: str, draw: Source) -> Iterator[Case]:
+    for batch, size in (((), 1), ((5,), 3), ((2, 3), 4), ((2,), 9), ((), 19), ((0,), 2)):
+        # Well conditioned, with the largest elements off the diagonal, so that rows must swap.
+        x = draw((*batch, size, size), "float32", 0.3 / size).array + np.eye(size)
+        yield case(name, value(x[..., draw.random.permutation(size), :], "float32"))
+    if name == "determinant":
+        yield case(name, value([[0, 1, 2], [0, 3, 4], [0, 5, 7]], "float32"))
+
+
 SEQUENTIAL: dict[str, Family] = {
     **dict.fromkeys(("recurrent_forward", "recurrent_backward"), _recurrent),
     "top_k": _top_k,
     "suppress_boxes": _suppress_boxes,
     "forest": _forest,
+    "cumprod": _cumprod,
+    **dict.fromkeys(("inverse", "determinant"), _elimination),
     "from_front": _from_front,
 }

@@ -174,6 +174,14 @@ def _avg_pool_backward(g: Array, kernel: Ints, size: Ints, **how: Ints) -> Array
     return window.crop(padded, size)
 
 
+def _fold(columns: Array, kernel: Ints, size: Ints, **how: Ints) -> Array:
+    window = Window(**how)
+    padded = window.pad(np.zeros((*columns.shape[:2], *size), columns.dtype), 0)
+    for tap, (_, met) in enumerate(window.taps(padded, kernel, window.output(size, kernel))):
+        met += columns[:, :, tap].reshape(met.shape)
+    return window.crop(padded, size)
+
+
 def _pad(x: Array, before: Ints, after: Ints, value: Any) -> Array:
     shape = [sum(sizes) for sizes in zip(before, x.shape, after, strict=True)]
     result = np.full(shape, value, x.dtype)
@@ -272,6 +280,7 @@ OPTIONAL: dict[str, Callable[..., Any]] = {
     "max_pool_backward": _max_pool_backward,
     "avg_pool": lambda x, kernel, **how: _windows(x, 0, kernel, Window(**how)).mean(0),
     "avg_pool_backward": _avg_pool_backward,
+    "fold": _fold,
     "pad": _pad,
     "take": lambda x, indices, axis: x.take(indices.astype(np.int64), axis),
     "index_add": _index_add,

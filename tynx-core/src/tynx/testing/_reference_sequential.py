@@ -127,5 +127,8 @@ SEQUENTIAL: dict[str, Callable[..., Any]] = {
     "top_k": _top_k,
     "suppress_boxes": _suppress_boxes,
     "forest": _forest,
+    "cumprod": np.cumprod,
+    "inverse": np.linalg.inv,
+    "determinant": np.linalg.det,
     "from_front": lambda x, size: np.where((x < 0) & (x >= -size), x + size, x),
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -87,14 +88,19 @@ class ValueInfo:
         """Whether it is an array of the declared dtype, and tensors have that."""
         return type(given) is np.ndarray and given.dtype is self._plain_dtype
 
-    def _accept_item(self, given: Any, device: str) -> Value:
-        """An item of a sequence goes to the backend only once something computes with it."""
-        return Known(given, self.dtype) if self._is_plain(given) else self._accept(given, device)
+    def _accept_on_host(self, given: Any, device: str) -> Value:
+        """`_accept`, but an array goes to the backend only once something computes with it."""
+        if self._is_plain(given) and (not self._has_shape or self._fits(given.shape)):
+            return Known(given, self.dtype)
+        return self._accept(given, device)
 
     def _accept(self, given: Any, device: str) -> Value:
         """Check what a caller passed, and bring it to the backend."""
         if self._is_plain(given) and (not self._has_shape or self._fits(given.shape)):
             return tynx.from_numpy(given, device=device)
+        if self.dtype == "string" and type(given) is np.ndarray and given.dtype == object:
+            self._check("string", given.shape)
+            return self._strings(given)
         if given is None and self._optional:
             return None
         if self.type.startswith("map("):
@@ -104,7 +110,7 @@ class ValueInfo:
                 raise TypeError(
                     f"input {self.name!r}: expected a list of tensors, got {type(given).__name__}"
                 )
-            return [self._item._accept_item(item, device) for item in given]
+            return [self._item._accept_on_host(item, device) for item in given]
         if isinstance(given, Tensor):
             if given.device != device:
                 raise RuntimeError(
@@ -147,8 +153,10 @@ class ValueInfo:
         if array.dtype.kind == "U":
             return Known(array.astype(object), "string")
         items = array.ravel().tolist()
-        if array.dtype == object and set(map(type, items)) == {str}:
-            return Known(array, "string")
+        if array.dtype == object:
+            with suppress(TypeError):
+                "".join(items)  # The quickest check that all are strings.
+                return Known(array, "string")
         texts = [item.decode() if isinstance(item, bytes) else item for item in items]
         for item in texts:
             if not isinstance(item, str):
@@ -268,4 +276,7 @@ def as_owned_arrays(value: Value) -> Any:
     array = as_array(value)
     if value.dtype == "map":
         return array.tolist()
-    return array if array.flags.writeable and not isinstance(value, Known) else array.copy()
+    if isinstance(value, Known):
+        is_new, value.is_new = value.is_new, False
+        return array if is_new else array.copy()
+    return array if array.flags.writeable else array.copy()

@@ -23,12 +23,14 @@ class Known:
     """An array on the host: a small constant, a shape, strings, or dicts (dtype "map").
 
     Sizes that are dynamic in a trace are `Dim`s in an array of objects, so `dtype` is kept apart.
+    `is_new` says that this run made the array, so that a caller may be given it without a copy.
     """
 
-    __slots__ = ("_uploaded", "array", "dtype")
+    __slots__ = ("_uploaded", "array", "dtype", "is_new")
 
-    def __init__(self, array: NDArray[Any], dtype: str | None = None) -> None:
+    def __init__(self, array: NDArray[Any], dtype: str | None = None, is_new: bool = False) -> None:
         self.array = array
+        self.is_new = is_new and not is_tracing()  # A capture gives its constants to every run.
         self.dtype = dtype or array_dtype_name(array.dtype)
         self._uploaded: Tensor | Narrow | None = None
 

@@ -123,4 +123,4 @@ def col2im(
         )
     columns = reshaped(x, x.shape[0], x.shape[1] // block, block, count)
     numbers = columns.int() if x.dtype == "bool" else columns
-    return window.fold(numbers, tuple(image_shape)).to(x.dtype)
+    return primitives.fold(numbers, size=tuple(image_shape), **window._asdict()).to(x.dtype)

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 import tynx
 from tynx import Tensor
-from tynx.extend.primitives import where
-from tynx.extend.sizes import is_dynamic
+from tynx.extend.arrays import filled
+from tynx.extend.primitives import slice_assign, where
+from tynx.extend.sizes import is_dynamic, size_min
 from tynx_onnx._ir.dtypes import NARROW_STORAGE, array_dtype_name
 from tynx_onnx._ir.values import Narrow
 from tynx_onnx._operators._binding.registry import lowers
@@ -21,6 +22,7 @@ from tynx_onnx._operators.common import (
     comparable,
     counting,
     expect_rank,
+    reshaped,
     tensor_dtype,
 )
 
@@ -41,10 +43,13 @@ def constant_of_shape(
 @lowers("EyeLike", since=9, gradient=False)
 def eye_like(x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
     expect_rank("an input", x, 2)
-    columns, ones = comparable(
-        x.shape[1], counting(x.shape[1], x), counting(x.shape[0], x, 0, 2) + k
-    )
-    return (columns == ones).to(tensor_dtype(dtype) if dtype else x.dtype)
+    (rows, columns), kind = x.shape, tensor_dtype(dtype) if dtype else x.dtype
+    top, left = max(-k, 0), max(k, 0)
+    count, flat = size_min(rows - top, columns - left), filled((rows * columns,), 0, kind, x.device)
+    if count > 0:
+        ones = filled((count,), 1, kind, x.device)
+        flat = slice_assign(flat, ones, starts=(top * columns + left,), steps=(columns + 1,))
+    return reshaped(flat, rows, columns)
 
 
 @lowers("Range", since=11, ignores=("stash_type",))

@@ -20,6 +20,7 @@ from tynx_onnx._operators.common import (
     counting,
     expanded,
     expect_rank,
+    permuted,
     reshaped,
 )
 
@@ -174,19 +175,19 @@ def reverse_sequence(
             f"expected a batch axis, another for time, and a length for each of the batch; got "
             f"axes {batch_axis} and {time_axis} of {list(x.shape)}, and {list(lengths.shape)}"
         )
-    ends = along(checked(lengths.long(), x.shape[time_axis] + 1), batch_axis, x.ndim)
-    steps = counting(x.shape[time_axis], x, time_axis, x.ndim)
+    # Time is the last axis of these, since a kernel is slow on many short rows.
+    (batch, length), apart = (x.shape[batch_axis], x.shape[time_axis]), (x.shape[1], 1)
+    ends, steps = along(checked(lengths.long(), length + 1), 0, 2), counting(length, x)
     sources = where(steps < ends, ends - 1 - steps, steps)
-    samples = counting(x.shape[batch_axis], x, batch_axis, x.ndim)
-    rows = samples * x.shape[1] + sources if time_axis else sources * x.shape[1] + samples
+    rows = sources * apart[time_axis] + counting(batch, x, 0, 2) * apart[batch_axis]
     table = reshaped(x, x.shape[0] * x.shape[1], *x.shape[2:])
-    return take(table, reshaped(rows, *x.shape[:2]), axis=0)
+    return take(table, permuted(rows, batch_axis, time_axis), axis=0)
 
 
 @lowers("Trilu", since=14, moves=True)
 def trilu(x: Tensor, k: int = 0, *, upper: int = 1) -> Tensor:
     if x.ndim < 2:
         raise ValueError(f"expected a matrix or a batch of them, got shape {list(x.shape)}")
-    columns, edges = counting(x.shape[-1], x), counting(x.shape[-2], x, 0, 2) + k
+    columns, edges = counting(x.shape[-1], x), counting(x.shape[-2], x, x.ndim - 2, x.ndim) + k
     columns, edges = comparable(x.shape[-1], columns, edges)
     return keep_where(columns >= edges if upper else columns <= edges, x)

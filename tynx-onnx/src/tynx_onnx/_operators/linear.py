@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import tynx
 from tynx import Tensor, einsum
-from tynx.extend.arrays import filled, keep_where, transposed
-from tynx.extend.primitives import add, argmax, gather, where
+from tynx.extend import primitives
+from tynx.extend.arrays import transposed
+from tynx.extend.primitives import add
 from tynx_onnx._operators._binding.registry import lowers
-from tynx_onnx._operators.common import as_float, counting, expanded, expect_broadcast, expect_rank
+from tynx_onnx._operators.common import as_float, expect_broadcast, expect_rank
 
 
 @lowers("MatMul")
@@ -43,18 +44,4 @@ def einstein_sum(first: Tensor, *others: Tensor, equation: str) -> Tensor:
 
 @lowers("Det", since=11)
 def determinant(x: Tensor) -> Tensor:
-    """Gaussian elimination with partial pivoting, of all matrices at once."""
-    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
-        raise ValueError(f"expected square matrices, got shape {list(x.shape)}")
-    rest, axis = as_float(x), x.ndim - 2
-    product = filled((*x.shape[:-2], 1, 1), 1, rest.dtype, x.device)
-    for size in range(x.shape[-1], 0, -1):
-        best = argmax(rest[..., :1].detach().abs(), axis=axis).unsqueeze(axis)
-        rows = counting(size, x, axis, x.ndim)
-        swapped = where(rows == 0, best, keep_where(rows != best, rows))
-        rest = gather(rest, expanded(swapped, *rest.shape), axis=axis)
-        pivot = rest[..., :1, :1]
-        product = product * where(best == 0, pivot, -pivot)
-        factors = rest[..., 1:, :1] / keep_where(pivot != 0, pivot, 1)
-        rest = rest[..., 1:, 1:] - factors * rest[..., :1, 1:]
-    return product[..., 0, 0].to(x.dtype)
+    return primitives.determinant(as_float(x)).to(x.dtype)

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 import tynx
 from tynx import Tensor
-from tynx.extend.arrays import keep_where, transposed
-from tynx.extend.primitives import argmax, concat, gather, where
+from tynx.extend import primitives
+from tynx.extend.arrays import transposed
 from tynx_onnx._ir.values import Value
 from tynx_onnx._operators import creation, indexing, linear, padding, selection, shapes
 from tynx_onnx._operators._binding.registry import lowers
@@ -19,10 +19,7 @@ from tynx_onnx._operators.common import (
     MICROSOFT,
     as_float,
     axis_of,
-    counting,
-    expanded,
     expect_rank,
-    reshaped,
 )
 
 lowers("GatherND", domain=MICROSOFT, moves=True)(indexing.gather_nd)
@@ -89,21 +86,7 @@ def mat_mul_integer_16(a: Tensor, b: Tensor) -> Tensor:
 
 @lowers("Inverse", domain=MICROSOFT)
 def inverse(x: Tensor) -> Tensor:
-    """Gauss-Jordan elimination, with the largest pivot of each column."""
-    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
-        raise ValueError(f"expected square matrices, got shape {list(x.shape)}")
-    size, axis = int(x.shape[-1]), x.ndim - 2
-    rows = reshaped(counting(size, x), size, 1)
-    identity = expanded((rows == counting(size, x)).to(as_float(x).dtype), *x.shape)
-    both = concat(as_float(x), identity, axis=axis + 1)
-    for column in range(size):
-        candidates = keep_where(rows >= column, both[..., column : column + 1].abs(), -1)
-        best = argmax(candidates.detach(), axis=axis).unsqueeze(-1)
-        pivot = gather(both, expanded(best, *x.shape[:-2], 1, 2 * size), axis=axis)
-        both = where(rows == best, both[..., column : column + 1, :], both)
-        pivot = pivot / pivot[..., column : column + 1]
-        both = where(rows == column, pivot, both - both[..., column : column + 1] * pivot)
-    return both[..., size:].to(x.dtype)
+    return primitives.inverse(as_float(x)).to(x.dtype)
 
 
 @lowers("DynamicTimeWarping", domain=MICROSOFT, eager=True)

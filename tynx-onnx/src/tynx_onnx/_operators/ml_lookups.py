@@ -12,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from tynx.extend import uncollected
 from tynx_onnx._ir.values import Known
 from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators._binding.signature import Context
@@ -28,8 +29,12 @@ def _positions(ctx: Context, x: NDArray[Any], keys: Sequence[Any], first: bool) 
         return dict(numbered[::-1] if first else numbered)
 
     table = ctx.remembered(build, ("positions", x.dtype == object))
-    found = map(table.get, x.reshape(-1).tolist(), itertools.repeat(-1))
-    positions = np.fromiter(found, np.int64, x.size).reshape(x.shape)
+    items = x.ravel().tolist()
+    if len(keys) <= 128:  # Python fills bytes sooner than NumPy fills an array.
+        found = np.frombuffer(bytearray(map(table.get, items, itertools.repeat(255))), np.int8)
+    else:
+        found = np.fromiter(map(table.get, items, itertools.repeat(-1)), np.int64, x.size)
+    positions = found.reshape(x.shape)
     if None in table:  # NaN equals nothing, so it has a key of its own.
         positions[x != x] = table[None]
     return positions
@@ -42,7 +47,7 @@ def _mapped(
         raise ValueError(f"expected a value for each of {len(keys)} keys, got {len(values)}")
     table = ctx.remembered(lambda: np.array([*values, default], dtype), ("values", dtype))
     is_first = ctx.node.op_type == "LabelEncoder" and ctx.opset > 1
-    found: NDArray[Any] = table[_positions(ctx, x.reshape(-1), keys, is_first)]
+    found: NDArray[Any] = table.take(_positions(ctx, x.ravel(), keys, is_first))
     return found.reshape(x.shape)
 
 
@@ -117,17 +122,18 @@ def one_hot_encoder(
     cats_int64s: list[int] | None = None,
     cats_strings: list[str] | None = None,
     zeros: int = 1,
-) -> NDArray[Any]:
+) -> Known:
     categories: list[Any] = cats_strings or cats_int64s or []
-    with np.errstate(invalid="ignore"):  # NaN becomes an integer that is no category.
-        positions = _positions(
-            ctx, x if x.dtype == object else x.astype(np.int64), categories, False
-        )
+    given = x
+    if x.dtype != object:
+        with np.errstate(invalid="ignore"):  # NaN becomes an integer that is no category.
+            given = x.astype(np.int64)
+    positions = _positions(ctx, given, categories, False)
     if not zeros and (positions < 0).any():
         raise ValueError(f"expected one of the categories, got {x[positions < 0].tolist()[0]!r}")
     encoded, known = np.zeros((x.size, len(categories)), np.float32), np.flatnonzero(positions >= 0)
     encoded[known, positions.reshape(-1)[known]] = 1
-    return encoded.reshape(*x.shape, len(categories))
+    return Known(encoded.reshape(*x.shape, len(categories)), "float32", is_new=True)
 
 
 @lowers("ZipMap", domain=ML, eager=True)
@@ -140,9 +146,10 @@ def zip_map(
     labels: list[Any] = classlabels_strings or classlabels_int64s or []
     if x.ndim not in (1, 2) or x.shape[-1] != len(labels):
         raise ValueError(f"expected rows of {len(labels)} scores, got shape {list(x.shape)}")
-    rows = x.reshape(-1, len(labels)).tolist()
-    maps = map(dict, map(zip, itertools.repeat(labels), rows))
-    return Known(np.fromiter(maps, object, len(rows)), "map")
+    table = x.reshape(-1, len(labels))
+    maps = map(dict, map(zip, itertools.repeat(labels), zip(*table.T.tolist(), strict=True)))
+    with uncollected():
+        return Known(np.fromiter(maps, object, len(table)), "map")
 
 
 def _maps(x: Known) -> list[dict[Any, Any]]:

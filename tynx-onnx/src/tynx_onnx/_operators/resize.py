@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ import tynx
 from tynx import Tensor
 from tynx.extend.arrays import keep_where, zeros_as
 from tynx.extend.primitives import floor, round_, take, where
-from tynx.extend.sizes import hint, replaced
+from tynx.extend.sizes import hint
 from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import (
     along,
@@ -105,12 +106,18 @@ class _Axis:
         return None
 
 
+def _repeated(x: Tensor, factors: dict[int, int]) -> Tensor:
+    """Each element several times along some axes, in one copy."""
+
+    def split(times: Callable[[int], int]) -> list[int]:
+        pairs = ([n, times(a)] if a in factors else [n] for a, n in enumerate(x.shape))
+        return [size for pair in pairs for size in pair]
+
+    copies = expanded(reshaped(x, *split(lambda _: 1)), *split(factors.__getitem__))
+    return reshaped(copies, *(n * factors.get(a, 1) for a, n in enumerate(x.shape)))
+
+
 def _nearest(x: Tensor, change: _Axis, mode: NearestMode) -> Tensor:
-    axis = change.axis
-    if (factor := change.repeats(mode)) is not None:
-        spaced = reshaped(x, *replaced(x.shape, axis, change.length, 1))
-        repeated = expanded(spaced, *replaced(x.shape, axis, change.length, factor))
-        return reshaped(repeated, *replaced(x.shape, axis, change.count))
     at = change.host_coordinates().astype(np.float64)
     if mode == "round_prefer_floor":
         at = np.ceil(at - 0.5)
@@ -118,7 +125,7 @@ def _nearest(x: Tensor, change: _Axis, mode: NearestMode) -> Tensor:
         at = np.floor(at + 0.5)
     else:
         at = np.floor(at) if mode == "floor" else np.ceil(at)
-    return take(x, constant(at.clip(0, int(change.length) - 1), x, "int64"), axis=axis)
+    return take(x, constant(at.clip(0, int(change.length) - 1), x, "int64"), axis=change.axis)
 
 
 def cubic_weights(distance: Tensor, a: float) -> Tensor:
@@ -222,12 +229,14 @@ def resize(
     changes.sort(
         key=lambda c: (True, -c.axis) if hint(c.count) > hint(c.length) else (False, c.axis)
     )
-    y = x if mode == "nearest" else as_float(x)
-    for change in changes:
-        if mode == "nearest":
-            y = _nearest(y, change, nearest_mode)
-        else:
-            cubic = cubic_coeff_a if mode == "cubic" else None
+    if mode == "nearest":
+        y, factors = x, {c.axis: n for c in changes if (n := c.repeats(nearest_mode)) is not None}
+        for change in changes:
+            y = y if change.axis in factors else _nearest(y, change, nearest_mode)
+        y = _repeated(y, factors)
+    else:
+        y, cubic = as_float(x), cubic_coeff_a if mode == "cubic" else None
+        for change in changes:
             y = _interpolated(y, change, cubic, bool(antialias), bool(exclude_outside))
     for change in changes if crops else ():
         at = change.host_coordinates()
@@ -247,14 +256,15 @@ def resize_from_corner(
         return resize(x, None, scales, mode="linear", coordinate_transformation_mode="asymmetric")
     expect_length("scales", scales, x.ndim)
     # These versions round down where they enlarge, and up where they shrink.
-    for axis, scale in reversed(list(enumerate(scales))):
-        x = resize(
-            x,
-            scales=[scale],
-            axes=[axis],
-            coordinate_transformation_mode="asymmetric",
-            nearest_mode="ceil" if scale < 1 else "floor",
-        )
+    for shrinks in (True, False):
+        if axes := [axis for axis, scale in enumerate(scales) if (scale < 1) == shrinks]:
+            x = resize(
+                x,
+                scales=[scales[axis] for axis in axes],
+                axes=axes,
+                coordinate_transformation_mode="asymmetric",
+                nearest_mode="ceil" if shrinks else "floor",
+            )
     return x
 
 

@@ -16,10 +16,10 @@ from tynx.extend import primitives
 from tynx.extend.arrays import slice_axis
 from tynx.extend.primitives import gather, take
 from tynx_onnx._ir import values
-from tynx_onnx._ir.values import Value
+from tynx_onnx._ir.values import Known, Narrow, Value
 from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators._binding.signature import Context
-from tynx_onnx._operators.common import axis_of, constant, reshaped
+from tynx_onnx._operators.common import axis_of, reshaped
 
 
 @lowers("TopK", ignores=("sorted",))
@@ -31,17 +31,30 @@ def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1) -> tuple[Tenso
 
 @lowers("NonZero", since=9, eager=True)
 def non_zero(ctx: Context, x: NDArray[Any]) -> Tensor:
-    return ctx.tensor(np.ascontiguousarray(np.argwhere(x.astype(bool)).T, np.int64))
+    places = np.flatnonzero(x.astype(bool, copy=False))
+    found = np.empty((x.ndim, places.size), np.int64)
+    # NumPy divides by one number several times faster than it finds coordinates.
+    for axis in reversed(range(x.ndim)):
+        outer = places // max(x.shape[axis], 1)
+        np.subtract(places, outer * x.shape[axis], out=found[axis])
+        places = outer
+    return ctx.tensor(found)
 
 
-@lowers("Compress", since=9, eager=True, moves=True)
-def compress(x: Tensor, condition: NDArray[Any], *, axis: int | None = None) -> Tensor:
+@lowers("Compress", since=9, eager=True)
+def compress(ctx: Context, x: Value, condition: NDArray[Any], *, axis: int | None = None) -> Value:
     if condition.ndim != 1:
         raise ValueError(f"expected a 1-d condition, got shape {list(condition.shape)}")
+    whole = values.as_array(x) if type(x) is Known else values.as_stored(x, ctx.device)
+    data = whole.values if isinstance(whole, Narrow) else whole
     if axis is None:
-        x, axis = reshaped(x, math.prod(x.shape)), 0
-    axis = axis_of(axis, x.ndim)
-    return take(x, constant(np.flatnonzero(condition[: x.shape[axis]]), x, "int64"), axis=axis)
+        data, axis = data.reshape(math.prod(data.shape)), 0
+    axis = axis_of(axis, data.ndim)
+    [places] = condition[: data.shape[axis]].nonzero()
+    if not isinstance(data, Tensor):
+        return Known(data.take(places, axis), ctx.dtype(0), is_new=True)
+    taken = take(data, ctx.tensor(places.astype(np.int64, copy=False)), axis=axis)
+    return Narrow(taken, whole.dtype) if isinstance(whole, Narrow) else taken
 
 
 @lowers("Unique", since=11, eager=True)

@@ -62,12 +62,14 @@ def sequence_erase(items: list[Value], position: int = -1) -> list[Value]:
 @lowers("ConcatFromSequence", since=11)
 def concat_from_sequence(
     ctx: Context, items: list[Value], *, axis: int, new_axis: int = 0
-) -> Tensor | NDArray[Any]:
+) -> Tensor | Known:
     if not items:
         raise ValueError("expected a sequence of at least one tensor, got an empty one")
-    if _holds_strings(items[0]):
-        arrays = [values.as_array(item) for item in items]
-        return np.stack(arrays, axis) if new_axis else np.concatenate(arrays, axis)
+    # What a caller gave is still on the host, and goes to a backend in one piece if at all.
+    hosted = [item for item in items if type(item) is Known and not item.is_dynamic]
+    if len(hosted) == len(items) and len({item.dtype for item in hosted}) == 1:
+        join = np.stack if new_axis else np.concatenate
+        return Known(join([item.array for item in hosted], axis), hosted[0].dtype, is_new=True)
     parts = [ctx.tensor(item) for item in items]
     if new_axis:
         parts = [shapes.unsqueeze(part, [axis]) for part in parts]

@@ -21,8 +21,6 @@ from tynx_onnx._ir.limits import MAX_SHAPE_ELEMENTS
 from tynx_onnx._ir.values import Known, Value, describe, known_sizes
 from tynx_onnx._operators._binding.registry import Lowering, lowers
 
-"""Larger arrays are data, not shapes."""
-
 _EXACT_UP_TO = {"float32": 2**24, "float64": 2**53, "int32": 2**31 - 1, "int64": 2**63 - 1}
 
 RULES: dict[str, Lowering] = {}

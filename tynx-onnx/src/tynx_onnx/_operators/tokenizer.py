@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tynx_onnx._operators._binding.registry import lowers
+from tynx_onnx._operators._binding.signature import Context
 from tynx_onnx._operators.common import MICROSOFT
 from tynx_onnx._operators.text import compiled_pattern
 
@@ -22,6 +23,8 @@ def _splitter(expression: str, separators: list[str], shortest: int) -> Callable
         return list
     if expression:
         pattern = compiled_pattern(expression)
+        if "|" not in expression and not pattern.groups:
+            return lambda text: [token for token in pattern.findall(text) if len(token) >= shortest]
         return lambda text: [text[a:b] for a, b in _spans(pattern, text) if b - a >= shortest]
     patterns = list(map(compiled_pattern, separators))
 
@@ -55,6 +58,7 @@ def _between(pattern: re.Pattern[str], text: str) -> list[str]:
 
 @lowers("Tokenizer", domain=MICROSOFT, eager=True)
 def tokenizer(
+    ctx: Context,
     x: NDArray[Any],
     *,
     mark: int,
@@ -65,7 +69,8 @@ def tokenizer(
 ) -> NDArray[Any]:
     if x.dtype != object or x.ndim not in (1, 2):
         raise ValueError(f"expected strings of rank 1 or 2, got {x.dtype}{list(x.shape)}")
-    rows = list(map(_splitter(tokenexp, separators or [], max(mincharnum, 1)), x.flat))
+    split = ctx.remembered(lambda: _splitter(tokenexp, separators or [], max(mincharnum, 1)))
+    rows = list(map(split, x.flat))
     if mark and any(rows):
         rows = [["\x02", *row, "\x03"] for row in rows]
     width = max(map(len, rows), default=0)

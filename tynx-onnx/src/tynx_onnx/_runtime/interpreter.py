@@ -9,6 +9,7 @@ from tynx import Tensor
 from tynx.extend.graph import (
     Composite,
     is_recording_calls,
+    is_tracing,
     labelled,
     record_call,
     value_of,
@@ -84,8 +85,11 @@ class Instruction:
         node = self.node
         inputs: list[Value] = []
         try:
-            inputs = [environment[name] for name in node.inputs]
-            with labelled(self._label):
+            inputs = list(map(environment.__getitem__, node.inputs))
+            if is_tracing():
+                with labelled(self._label):
+                    results = self.compute(inputs, environment)
+            else:
                 results = self.compute(inputs, environment)
             if len(results) < len(node.outputs) and any(node.outputs[len(results) :]):
                 raise ValueError(f"expected {len(node.outputs)} outputs, got {len(results)}")

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from tynx import Tensor
 from tynx.extend import require_precision, uncollected, using_threads
@@ -19,6 +19,7 @@ from tynx_onnx._runtime.interpreter import Weights
 from tynx_onnx._runtime.options import session_settings, with_adapters
 from tynx_onnx._runtime.providers import choose_device, provider_name
 from tynx_onnx._runtime.runner import Planner, Runner
+from tynx_onnx._runtime.segment import Segment
 
 _MAX_ROUTES = 16
 _AS_THEY_ARE = nullcontext()
@@ -40,11 +41,14 @@ class ModelMetadata:
 class _Route:
     """The part of a model that computes some outputs from some inputs."""
 
-    __slots__ = ("ending", "inputs", "on_arrays", "only_input", "runner")
+    __slots__ = ("ending", "inputs", "on_arrays", "on_host", "only_input", "runner")
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self.inputs = runner, runner.graph.inputs
         self.only_input = self.inputs[0] if len(self.inputs) == 1 else None
+        captured = (stage.needs for stage in runner.stages if isinstance(stage, Segment))
+        self.on_host = set(self.inputs).difference(*captured, runner.graph.outputs)
+        """The inputs that no capture takes."""
         self.ending: tuple[_Route, Ending] | None = None
         """For `run`: the route of all but the last look-ups, and those."""
         self.on_arrays: Callable[[list[Any]], list[Any] | None] | None = None
@@ -175,13 +179,15 @@ class Session:
         if results is None:
             # A feed of the usual length may yet have other names.
             route = self._route(output_names, input_feed)
-            with self._own_threads():
+            if not self._threads:
+                return self._computed_arrays(route, input_feed)
+            with using_threads(self._device, self._threads):
                 results = self._computed_arrays(route, input_feed)
         return results
 
     def _computed_arrays(self, route: _Route, feed: Mapping[str, Any]) -> list[Any]:
         if route.ending is None:
-            return list(map(as_owned_arrays, self._computed(route, feed)))
+            return list(map(as_owned_arrays, self._computed(route, feed, route.on_host)))
         front, ending = route.ending
         results = ending(self._computed_arrays(front, feed))
         route.on_arrays = front.on_arrays and ending.after(front.on_arrays)
@@ -197,16 +203,23 @@ class Session:
     def _own_threads(self) -> AbstractContextManager[None]:
         return using_threads(self._device, self._threads) if self._threads else _AS_THEY_ARE
 
-    def _computed(self, route: _Route, feed: Mapping[str, Any]) -> list[Value]:
-        results, direct = route.runner(self._accepted(feed, route.inputs)), route.runner.direct
+    def _computed(
+        self, route: _Route, feed: Mapping[str, Any], on_host: Collection[str] = ()
+    ) -> list[Value]:
+        inputs, direct = [], route.runner.direct
+        for name in route.inputs:
+            info = self._infos[name]
+            if name not in feed and not info._optional:
+                self._refuse_missing(route.inputs, feed)
+            accept = info._accept_on_host if name in on_host else info._accept
+            inputs.append(accept(feed.get(name), self._device))
+        results = route.runner(inputs)
         route.on_arrays = direct.array_function() if direct else None
         return results
 
-    def _accepted(self, feed: Mapping[str, Any], names: Sequence[str]) -> list[Value]:
+    def _refuse_missing(self, names: Sequence[str], feed: Mapping[str, Any]) -> NoReturn:
         missing = [name for name in names if name not in feed and not self._infos[name]._optional]
-        if missing:
-            raise ValueError(f"missing the inputs {missing}: expected {names}, got {list(feed)}")
-        return [self._infos[name]._accept(feed.get(name), self._device) for name in names]
+        raise ValueError(f"missing the inputs {missing}: expected {names}, got {list(feed)}")
 
     def _route(self, names: Sequence[str] | None, feed: Mapping[str, Any]) -> _Route:
         if type(feed) is not dict and not isinstance(feed, Mapping):

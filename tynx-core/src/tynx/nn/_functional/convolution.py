@@ -10,6 +10,7 @@ from tynx._engine.tensor import Shape, Tensor
 from tynx._errors import ShapeError
 from tynx._ops.arguments import Sizes, as_shape
 from tynx._primitives import convolution as primitives
+from tynx._primitives import pooling
 from tynx._primitives.movement import pad, reshape
 from tynx._primitives.windows import Window
 
@@ -157,4 +158,5 @@ def fold(
     """The transpose of `unfold`: the image that the blocks add up to."""
     window = _blocks(kernel_size, dilation, padding, stride)
     columns = batched("fold", input, 1).unflatten(1, (-1, math.prod(window.kernel)))
-    return unbatched(window.fold(columns, per_axis(output_size, 2, "output_size")), input, 1)
+    size = per_axis(output_size, 2, "output_size")
+    return unbatched(pooling.fold(columns, size=size, **window._asdict()), input, 1)
