@@ -6,7 +6,7 @@ use tynx_burn::{Result, Spec};
 
 use super::window::Slide;
 use crate::memory::Scratch;
-use crate::simd::{MAX_LANES, Simd, steps, vectorized};
+use crate::simd::{MAX_LANES, Simd, for_vectors, steps, vectorized};
 use crate::tensor::Tensor;
 use crate::threads::parallel_rows;
 
@@ -26,14 +26,14 @@ pub fn suits(x: &Tensor, axes: &[Slide]) -> bool {
     let across = &axes[axes.len() - 1];
     let padded = across.end().max(across.size as isize) - across.origin;
     axes.len() <= 2
-        && x.is_contiguous()
+        && (x.is_contiguous() || x.shape()[1] <= 2)
         && across.step <= 2
         && across.count >= 8
         && padded <= 2 * across.size as isize
 }
 
-pub fn pool(x: &Tensor, axes: &[Slide], weight: Option<f32>, spec: &Spec) -> Result<Tensor> {
-    let across = axes[axes.len() - 1];
+pub fn pool(x: Tensor, axes: &[Slide], weight: Option<f32>, spec: &Spec) -> Result<Tensor> {
+    let (x, across) = (x.contiguous()?, axes[axes.len() - 1]);
     let one_row = Slide { size: 1, count: 1, kernel: 1, origin: 0, ..across };
     let down = if axes.len() == 2 { axes[0] } else { one_row };
     let (planes, mut result) =
@@ -66,8 +66,9 @@ fn combined<V: Simd, const SUMS: bool>(so_far: V, value: V) -> V {
 
 #[inline(always)]
 fn pooled<V: Simd, const SUMS: bool>(planes: &Planes, first: usize, out: &mut [f32]) {
-    let Planes { x, down, across, weight } = planes;
+    let Planes { x, down, across, weight } = *planes;
     let (width, before) = (across.size, -across.origin as usize);
+    let reach = (across.kernel - 1) * across.dilation;
     let pitch = before + width.max(across.end().max(0) as usize) + 2 * MAX_LANES;
     let (rows, neutral) = ((BAND / pitch).max(1), if SUMS { 0.0 } else { f32::NEG_INFINITY });
     let mut band = Scratch::new(rows * pitch);
@@ -77,25 +78,41 @@ fn pooled<V: Simd, const SUMS: bool>(planes: &Planes, first: usize, out: &mut [f
     for out in out.chunks_mut(rows * across.count) {
         for line in band.chunks_exact_mut(pitch).take(out.len() / across.count) {
             let (top, taps) = down.taps(row);
-            for column in steps::<V>(width) {
-                let mut result = neutral;
-                for tap in taps.clone() {
-                    let at = plane * down.size + (top + (tap * down.dilation) as isize) as usize;
-                    let source = &x[at * width + column..(at + 1) * width];
-                    result = combined::<V, SUMS>(result, V::read(source));
-                }
-                result.first_or(width - column, neutral).write(&mut line[before + column..]);
-            }
+            let start =
+                |tap: usize| plane * down.size + (top + (tap * down.dilation) as isize) as usize;
+            let source = match taps.is_empty() {
+                true => &[],
+                false => &x[start(taps.start) * width..(start(taps.end - 1) + 1) * width],
+            };
+            let (line, apart) = (&mut line[before..][..width + V::LANES], down.dilation * width);
+            for_vectors::<V>(
+                0..width,
+                #[inline(always)]
+                |columns| {
+                    let mut result = neutral;
+                    for at in (0..taps.len()).map(|tap| tap * apart + columns.start) {
+                        // SAFETY: `source` runs from the first tap's row to the end of the last one's.
+                        let value =
+                            unsafe { V::load_up_to(source.as_ptr().add(at), columns.len()) };
+                        result = combined::<V, SUMS>(result, value);
+                    }
+                    let line = &mut line[columns.start..][..V::LANES];
+                    result.first_or(columns.len(), neutral).write(line);
+                },
+            );
             (plane, row) = if row + 1 == down.count { (plane + 1, 0) } else { (plane, row + 1) };
         }
         for (out, line) in out.chunks_exact_mut(across.count).zip(band.chunks_exact(pitch)) {
             for column in steps::<V>(across.count) {
+                let source = line[column * across.step..][..reach + 2 * V::LANES].as_ptr();
                 let mut halves = [neutral; 2];
-                for tap in 0..across.kernel {
-                    let source = &line[column * across.step + tap * across.dilation..];
-                    halves[0] = combined::<V, SUMS>(halves[0], V::read(source));
+                for at in (0..across.kernel).map(|tap| tap * across.dilation) {
+                    // SAFETY: `source` has two vectors from the last tap on.
+                    let [low, high] =
+                        unsafe { [V::load(source.add(at)), V::load(source.add(at + V::LANES))] };
+                    halves[0] = combined::<V, SUMS>(halves[0], low);
                     if across.step == 2 {
-                        halves[1] = combined::<V, SUMS>(halves[1], V::read(&source[V::LANES..]));
+                        halves[1] = combined::<V, SUMS>(halves[1], high);
                     }
                 }
                 let result = if across.step == 2 { halves[0].evens(halves[1]) } else { halves[0] };

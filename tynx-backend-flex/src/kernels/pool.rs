@@ -35,7 +35,7 @@ pub fn pool(
     let weight = average.then(|| 1.0 / as_given.taps() as f32);
     if planar_pool::suits(&x, &as_given.axes) {
         drop(result);
-        return planar_pool::pool(&x, &as_given.axes, weight, spec);
+        return planar_pool::pool(x, &as_given.axes, weight, spec);
     }
     let x = x.dense_in(&order)?;
     let (windows, channels) = (Windows::new(&x, &result, kernel, window), spec.shape[1]);

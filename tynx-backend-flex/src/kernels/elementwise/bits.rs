@@ -1,10 +1,12 @@
 //! Bitwise primitives on operands that lie alike, a byte at a time whatever their dtype.
 
+use std::sync::atomic::{AtomicU8, Ordering};
+
 use tynx_burn::{Binary, DType, Op, Result, Spec, Unary};
 
 use crate::simd::{Simd, vectorized};
 use crate::tensor::Tensor;
-use crate::threads::parallel_rows;
+use crate::threads::{parallel_ranges, parallel_rows};
 
 /// Tasks own whole cache lines.
 const PIECE: usize = 64;
@@ -32,16 +34,18 @@ pub fn run(op: &Op, inputs: &[Tensor], spec: &Spec) -> Result<Tensor> {
 
 /// Whether each byte is 0 or 1.
 pub fn are_bools(bytes: &[u8]) -> bool {
-    let mut bits = 0;
-    union(bytes, &mut bits);
-    bits <= 1
+    let seen = AtomicU8::new(0);
+    parallel_ranges(bytes.len().div_ceil(PIECE), PIECE / 8, |pieces| {
+        union(&bytes[pieces.start * PIECE..bytes.len().min(pieces.end * PIECE)], &seen);
+    });
+    seen.into_inner() <= 1
 }
 
-vectorized!(fn union(bytes: &[u8], bits: &mut u8) = united);
+vectorized!(fn union(bytes: &[u8], seen: &AtomicU8) = united);
 
 #[inline(always)]
-fn united<V: Simd>(bytes: &[u8], bits: &mut u8) {
-    *bits = bytes.iter().fold(0, |bits, byte| bits | byte);
+fn united<V: Simd>(bytes: &[u8], seen: &AtomicU8) {
+    seen.fetch_or(bytes.iter().fold(0, |bits, byte| bits | byte), Ordering::Relaxed);
 }
 
 vectorized!(fn combine(op: &Op, ones: u8, a: &[u8], b: &[u8], out: &mut [u8]) = combined);

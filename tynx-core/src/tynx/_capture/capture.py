@@ -60,6 +60,7 @@ class Capture:
         shadows = list(trace.shadows.values())
         self.grads_found = [(locator(leaf), found) for leaf, found in trace.grads_found.items()]
         self.grad_writes = [(locator(leaf), value) for leaf, value in outcome.grads.items()]
+        self.recomputes = bool(trace.repeated)
         self.parents = [locator(node) for node in backward.parents] if backward else []
         self.writes = [(shadow, shadow.cell.buffer) for shadow in shadows if shadow.written]
         self.grad_locators = {s: locator(s.grad_of) for s in shadows if s.grad_of is not None}

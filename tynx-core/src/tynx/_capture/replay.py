@@ -80,6 +80,8 @@ class Replay:
     def __call__(self, arguments: Sequence[Tensor], first: bool = False) -> Any:
         plan, capture = self.plan, self.capture
         table = [*map(_own_buffer, arguments), *plan.snapshot(arguments, first)]
+        for leaf in plan.spent_grads:
+            leaf.grad = None
         table += run(self._main, table, ())
         parents = [locate(where, arguments) for where in capture.parents] if self._backward else []
         if self._update or plan.other_writes:

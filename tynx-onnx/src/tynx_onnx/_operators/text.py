@@ -6,11 +6,13 @@ import io
 import re
 from collections.abc import Callable, Iterator
 from itertools import chain, repeat
+from operator import truth
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tynx_onnx._ir.values import Known
 from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators._binding.signature import Context
 
@@ -22,7 +24,7 @@ _CASE_CHANGES: dict[str, Callable[[str], str]] = {
 _IMAGE_FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
 
 
-@lowers("StringConcat", since=20)
+@lowers("StringConcat", since=20, eager=True)
 def string_concat(x: NDArray[Any], y: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(np.add(x, y), object)
 
@@ -40,21 +42,28 @@ def compiled_pattern(pattern: str) -> re.Pattern[str]:
         raise ValueError(f"cannot read the pattern {pattern!r}: {error}") from None
 
 
-@lowers("RegexFullMatch", since=20)
+@lowers("RegexFullMatch", since=20, eager=True)
 def regex_full_match(ctx: Context, x: NDArray[Any], *, pattern: str = "") -> NDArray[Any]:
     matches = map(ctx.remembered(lambda: compiled_pattern(pattern)).fullmatch, x.ravel().tolist())
-    return np.fromiter(map(bool, matches), bool, x.size).reshape(x.shape)
+    return np.frombuffer(bytearray(map(truth, matches)), bool).reshape(x.shape)
 
 
-@lowers("StringSplit", since=20)
+def padded_rows(rows: list[list[str]], width: int, filler: str, shape: tuple[int, ...]) -> Known:
+    """Lists of strings, one for each position of `shape`, filled up to a last axis of `width`."""
+    for row in rows:
+        if len(row) < width:
+            row += [filler] * (width - len(row))
+    flat = np.fromiter(chain.from_iterable(rows), object, len(rows) * width)
+    return Known(flat.reshape(*shape, width), "string", is_new=True)
+
+
+@lowers("StringSplit", since=20, eager=True)
 def string_split(
     x: NDArray[Any], *, delimiter: str = "", maxsplit: int = -1
-) -> tuple[NDArray[Any], NDArray[Any]]:
-    rows = [text.split(delimiter or None, maxsplit) for text in x.ravel().tolist()]
+) -> tuple[Known, Known]:
+    rows = list(map(str.split, x.ravel().tolist(), repeat(delimiter or None), repeat(maxsplit)))
     counts = np.fromiter(map(len, rows), np.int64, x.size).reshape(x.shape)
-    parts = np.full((*x.shape, counts.max(initial=0)), "", object)
-    parts[np.arange(parts.shape[-1]) < counts[..., None]] = np.fromiter(chain(*rows), object)
-    return parts, counts
+    return padded_rows(rows, int(counts.max(initial=0)), "", x.shape), Known(counts, is_new=True)
 
 
 @lowers("StringNormalizer", since=10, eager=True, ignores=("locale",))

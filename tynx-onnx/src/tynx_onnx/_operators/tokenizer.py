@@ -7,13 +7,13 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
+from tynx_onnx._ir.values import Known
 from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators._binding.signature import Context
 from tynx_onnx._operators.common import MICROSOFT
-from tynx_onnx._operators.text import compiled_pattern
+from tynx_onnx._operators.text import compiled_pattern, padded_rows
 
 
 def _splitter(expression: str, separators: list[str], shortest: int) -> Callable[[str], list[str]]:
@@ -24,6 +24,8 @@ def _splitter(expression: str, separators: list[str], shortest: int) -> Callable
     if expression:
         pattern = compiled_pattern(expression)
         if "|" not in expression and not pattern.groups:
+            if shortest == 1:
+                return lambda text: list(filter(None, pattern.findall(text)))
             return lambda text: [token for token in pattern.findall(text) if len(token) >= shortest]
         return lambda text: [text[a:b] for a, b in _spans(pattern, text) if b - a >= shortest]
     patterns = list(map(compiled_pattern, separators))
@@ -66,13 +68,11 @@ def tokenizer(
     pad_value: str,
     separators: list[str] | None = None,
     tokenexp: str = "",
-) -> NDArray[Any]:
+) -> Known:
     if x.dtype != object or x.ndim not in (1, 2):
         raise ValueError(f"expected strings of rank 1 or 2, got {x.dtype}{list(x.shape)}")
     split = ctx.remembered(lambda: _splitter(tokenexp, separators or [], max(mincharnum, 1)))
     rows = list(map(split, x.flat))
     if mark and any(rows):
         rows = [["\x02", *row, "\x03"] for row in rows]
-    width = max(map(len, rows), default=0)
-    padded = [row + [pad_value] * (width - len(row)) for row in rows]
-    return np.array(padded, object).reshape(*x.shape, width)
+    return padded_rows(rows, max(map(len, rows), default=0), pad_value, x.shape)
