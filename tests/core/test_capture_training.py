@@ -8,6 +8,7 @@ import pytest
 
 import tynx
 from tynx import nn
+from tynx._capture import unrolling
 from tynx.nn import functional as F
 
 
@@ -229,8 +230,29 @@ def nothing(s, turn):
         (plain, assign_data, 2),
     ],
 )
-def test_captured_whole(step, between, traces):
+@pytest.mark.parametrize("unrolled_after", [1, 256])
+def test_captured_whole(step, between, traces, unrolled_after, monkeypatch):
+    monkeypatch.setattr(unrolling, "_CALLS", unrolled_after)
     assert assert_as_eager(step, between, tynx.compile(fullgraph=True)) == traces
+
+
+def test_a_function_that_has_run_often_still_tells_its_calls_apart():
+    weight, x = tynx.ones(3), tynx.arange(3.0)
+    function = tynx.compile(lambda x, scale=1: x * weight * scale + tynx.is_grad_enabled())
+    for _ in range(300):
+        assert function(x).tolist() == [1, 2, 3]
+    assert function._usual is not None
+    assert function(x, 2).tolist() == function(x, scale=2).tolist() == [1, 3, 5]
+    assert function(x[:1]).tolist() == [1, 1, 1] and function(2.0).tolist() == [3, 3, 3]
+    assert function(x.double()).dtype == tynx.float64
+    with tynx.no_grad():
+        assert function(x).tolist() == [0, 1, 2]
+    view = x[:]
+    x += 1
+    assert function(view).tolist() == [2, 3, 4]
+    assert function(x.clone().requires_grad_()).requires_grad
+    weight.requires_grad_()
+    assert function(x).requires_grad
 
 
 UNCAPTURABLE = [

@@ -102,3 +102,24 @@ def test_a_function_that_changes_is_refused():
     y = checkpoint(lambda x: next(functions)(x), tynx.ones((), requires_grad=True))
     with pytest.raises(RuntimeError, match="same operations"):
         y.backward()
+
+
+@pytest.mark.parametrize("call", [plainly, checkpoint])
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_only_a_step_that_recomputes_drops_the_gradients_that_it_replaces(call, accumulates):
+    table = nn.Embedding(4, 2)
+
+    @tynx.compile(fullgraph=True)
+    def step(rows):
+        if not accumulates:
+            table.zero_grad()
+        call(lambda: table(rows).sin()).sum().backward()
+
+    for _ in range(3):
+        step(tynx.tensor([1]))
+    before = table.weight.grad
+    expected = table.weight[1].cos() * (3 if accumulates else 1)
+    np.testing.assert_allclose(before[1].numpy(), expected.detach().numpy(), 1e-6)
+    with pytest.raises(IndexError):
+        step(tynx.tensor([9]))
+    assert table.weight.grad is (None if call is checkpoint and not accumulates else before)

@@ -25,7 +25,7 @@ def odd_view(random, *shape):
 
 
 def check(primitive, buffers, expected, **settings):
-    for _ in range(2):  # The second use packs the weights.
+    for _ in range(3):  # The third use packs the weights.
         got = backend.to_numpy(backend.run(primitive, buffers, settings))
         assert got.shape == expected.shape
         # An element of the operands' own size keeps a sum that cancels from setting the scale.
@@ -78,6 +78,24 @@ def pooling(random):
         check(name, [buffer], expected, kernel=kernel, **settings)
 
 
+def folding(random):
+    kernel = ints(random, 1, 4, random.integers(1, 4))
+    settings, size = random_window(random, kernel)
+    padded, inside, parts = slide(np.zeros((2, 3, *size)), kernel, settings, 0)
+    counts = padded[next(iter(parts.values()))].shape[2:]
+    buffer, columns = odd_view(random, 2, 3, len(parts), int(np.prod(counts)))
+    for tap, part in enumerate(parts.values()):
+        padded[part] += columns[:, :, tap].reshape(2, 3, *counts)
+    check("fold", [buffer], padded[inside], kernel=kernel, size=size, **settings)
+
+
+def elimination(random):
+    size = int(random.integers(1, 40))
+    x = np.linalg.qr(random.standard_normal((3, size, size)))[0].astype(np.float32)
+    check("inverse", [put(x)], np.linalg.inv(x.astype(float)))
+    check("determinant", [put(x)], np.linalg.det(x.astype(float)))
+
+
 def product(random):
     m, k, n = (int(random.choice([1, 2, 7, 16, 64, 65, 400])) for _ in range(3))
     left, right = (
@@ -108,7 +126,9 @@ def pointwise_and_rows(random):
     check("reshape", [ab], a.reshape(shape[::-1]), shape=shape[::-1])
 
 
-@pytest.mark.parametrize("case", [convolution, pooling, product, attention, pointwise_and_rows])
+@pytest.mark.parametrize(
+    "case", [convolution, pooling, folding, elimination, product, attention, pointwise_and_rows]
+)
 def test_any_layout_gives_the_naive_answer(case):
     for seed in range(150):
         case(np.random.default_rng(seed))

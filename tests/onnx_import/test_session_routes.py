@@ -162,3 +162,40 @@ def test_what_follows_a_sequence_input_is_captured():
         assert_same(results, ort_run(graph, feed))
         assert not np.shares_memory(results[1], items[at])
     assert "add+tanh" in str(tynx.profiler.profile(session.run, None, feed))
+
+
+def test_sequences_among_the_outputs_keep_their_places_at_any_size():
+    proto = model("""g (float[n,3] x) => (seq(float[]) rows, float[n,3] y, seq(float[]) none,
+        seq(float[]) twice) { rows = SplitToSequence(x) y = Neg(x) none = SequenceEmpty()
+        twice = SequenceConstruct(y, y, x) }""")
+    session = tynx.Session(proto)
+    for size in (2, 2, 1, 3000, 2, 1):
+        feed = {"x": np.random.default_rng(size).random((size, 3), np.float32)}
+        rows, y, none, twice = session.run(None, feed)
+        assert_same([*rows, y, *twice], [*feed["x"][:, None], *[-feed["x"]] * 3, feed["x"]])
+        assert none == [] and len(twice) == 3
+        assert not np.shares_memory(twice[0], twice[1]) and not np.shares_memory(
+            twice[2], feed["x"]
+        )
+
+
+def test_results_that_are_made_on_the_host_belong_to_the_caller():
+    proto = model("""g (seq(float[]) parts, float[n,3] x, bool[m] keep)
+        => (float[] joined, float[] again, float[] kept, float[] stored) {
+        joined = ConcatFromSequence<axis=0>(parts) again = Identity(joined)
+        kept = Compress<axis=0>(x, keep) one = Constant<value=float[2] {1, 2}>()
+        both = SequenceConstruct(one, one) stored = ConcatFromSequence<axis=0>(both) }""")
+    feed = {"parts": [X.copy()], "x": X.copy(), "keep": np.array([True, True])}
+    session, expected = tynx.Session(proto), ort_run(proto, feed)
+    for _ in range(3):
+        for result, wanted in zip(session.run(None, feed), expected, strict=True):
+            np.testing.assert_array_equal(result, wanted)
+            result.fill(-1)
+
+
+def test_a_large_array_of_bools_may_hold_any_byte_for_true():
+    session = tynx.Session(model("g (bool[n] x) => (bool[n] y) { y = Not(x) }"))
+    for byte in (1, 1, 2):
+        x = np.zeros(100_001, np.uint8)
+        x[-1] = byte
+        assert session.run(None, {"x": x.view(bool)})[0].view(np.uint8).sum() == 100_000

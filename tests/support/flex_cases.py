@@ -39,12 +39,12 @@ def assert_close(got, expected, what, tolerance=2e-5):
 
 
 def check(primitive, arrays, expected, **settings):
-    """Run it plain and scrambled, each time twice, since the second use packs the weights."""
+    """Run it plain and scrambled, each time thrice, since the third use packs the weights."""
     what = primitive, [array.shape for array in arrays], settings
     several = isinstance(expected, tuple)
     for scramble in (False, True):
         buffers = [put(array, scramble) for array in arrays]
-        for _ in range(2):
+        for _ in range(3):
             results = backend.run(primitive, buffers, settings)
             pairs = zip(results, expected, strict=True) if several else [(results, expected)]
             for result, answer in pairs:
@@ -233,6 +233,8 @@ def pooling():
     for image, kernel, settings in [
         ((2, 70, 13, 12), (3, 3), window(2, 2, 1)),
         ((1, 3, 40), (4,), window(1, 3, 1, 2, 2)),
+        ((2, 2, 70, 75), (3, 3), window(2, 2, 1)),
+        ((1, 5, 9, 43), (2, 5), window(2, 1, 1, 2, 2)),
         ((2, 17, 4, 5, 6), (2, 3, 2), window(3, (2, 1, 2), (0, 1, 1))),
     ]:
         x = normal(*image).round()  # Ties show which maximum gets the gradient.

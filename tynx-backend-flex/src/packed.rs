@@ -54,7 +54,8 @@ impl Key<'_> {
 
 struct Entry {
     key: Vec<isize>,
-    /// `None` if it has been asked for only once.
+    asked: usize,
+    /// `None` until it has been asked for often enough.
     packed: Option<Arc<Block>>,
 }
 
@@ -93,7 +94,8 @@ impl Cache {
         }
     }
 
-    /// Packs and keeps stable storage at once, and any other when it is asked for a second time.
+    /// Packs and keeps stable storage at once, and any other when it is asked for a third time. A
+    /// step that recomputes asks twice for each weight, and then replaces it.
     #[inline]
     pub fn get(
         &self,
@@ -103,15 +105,15 @@ impl Cache {
     ) -> Result<Option<Arc<Block>>> {
         let matches = |entry: &Entry| key.words().eq(entry.key.iter().copied());
         let Some(entries) = self.lock() else { return Ok(None) };
-        let seen = match entries.iter().find(|entry| matches(entry)) {
+        let asked = match entries.iter().find(|entry| matches(entry)) {
             Some(Entry { packed: Some(packed), .. }) => return Ok(Some(packed.clone())),
-            found => found.is_some(),
+            found => found.map_or(1, |entry| entry.asked + 1),
         };
         drop(entries);
-        let packed = if seen || self.is_stable() { Some(Arc::new(pack()?)) } else { None };
+        let packed = if asked > 2 || self.is_stable() { Some(Arc::new(pack()?)) } else { None };
         if let Some(mut entries) = self.lock() {
             entries.retain(|entry| !matches(entry));
-            entries.push(Entry { key: key.words().collect(), packed: packed.clone() });
+            entries.push(Entry { key: key.words().collect(), asked, packed: packed.clone() });
             let bytes = |entry: &Entry| entry.packed.as_ref().map_or(0, |block| block.bytes());
             let limit = MAX_GROWTH * storage_bytes + SLACK_BYTES;
             while entries.len() > MAX_ENTRIES

@@ -12,7 +12,7 @@ use tynx_burn::{Array, DType, Dims, Result, Scalar, Spec};
 
 use crate::axis::Axis;
 use crate::kernels::copy::copy;
-use crate::memory::{Block, Element};
+use crate::memory::{Block, Element, Life};
 use crate::packed::{Cache, Key};
 use crate::storage::{Growth, Storage};
 
@@ -376,7 +376,13 @@ impl Tensor {
 
     /// An unshared copy, dense in `order`.
     pub fn copy_in(&self, order: &[usize]) -> Result<Self> {
-        let mut result = Self::empty_in(&self.spec, order.iter().copied())?;
+        self.copy_for(Life::Any, order)
+    }
+
+    pub fn copy_for(&self, life: Life, order: &[usize]) -> Result<Self> {
+        let storage = Storage::new(Block::with_life(self.spec.bytes(), life)?);
+        let strides = dense_strides(self.shape(), order.iter().copied());
+        let mut result = Self::over(storage, &self.spec, strides);
         result.assign(&Dims::from_elem(0, self.rank()), None, self);
         Ok(result)
     }

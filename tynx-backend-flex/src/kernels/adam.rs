@@ -2,6 +2,7 @@
 
 use tynx_burn::{Buffers, Result};
 
+use crate::memory::Life;
 use crate::simd::{Simd, steps, vectorized};
 use crate::tensor::Tensor;
 use crate::threads::{SyncPtr, parallel_ranges};
@@ -59,7 +60,8 @@ pub fn adam(inputs: &[Tensor], donated: &[bool]) -> Result<Buffers<Tensor>> {
         for (slot, position) in [0, 2, 3].into_iter().enumerate() {
             let x = &operands[position];
             let result = if !x.is_dense_in(&order) {
-                x.copy_in(&order)?
+                // The first step, after which the result is overwritten in place.
+                x.copy_for(Life::Long, &order)?
             } else if free.get(index * OPERANDS + position) == Some(&true) {
                 x.cache().clear();
                 x.clone()

@@ -12,6 +12,8 @@ use crate::threads::parallel_rows;
 /// The chunk along an axis that is contiguous, and along one that is not.
 const RUN_CHUNK: usize = 2048;
 const ROW_CHUNK: usize = 64;
+/// Longer rows are read in the order of their memory, which hardware fetches best.
+const NARROW: usize = 256;
 
 pub fn reduce(kind: Reduce, x: Tensor, axes: &[usize], spec: &Spec) -> Result<Tensor> {
     let order = x.order();
@@ -119,7 +121,7 @@ fn fold_chunks<V: Simd>(
                 sum = combine(sum, V::read_or(rest, identity));
             }
             now[0] = sum.fold(combine).lanes()[0];
-        } else {
+        } else if inner > NARROW {
             now.copy_from_slice(&rows[column..][..now.len()]);
             for row in rows.chunks_exact(inner).skip(1) {
                 let row = &row[column..][..now.len()];
@@ -127,9 +129,42 @@ fn fold_chunks<V: Simd>(
                     combine(V::read(&now[i..]), V::read(&row[i..])).write(&mut now[i..]);
                 }
             }
+        } else {
+            // Four vectors of columns stay in registers, and their sums don't wait on each other.
+            let (wide, narrow) = now.split_at_mut(now.len() - now.len() % (4 * V::LANES));
+            for (index, out) in wide.chunks_exact_mut(4 * V::LANES).enumerate() {
+                let rows = &rows[column + index * 4 * V::LANES..];
+                fold_columns::<V, 4>(rows, inner, out, combine);
+            }
+            for (index, out) in narrow.chunks_mut(V::LANES).enumerate() {
+                let rows = &rows[column + wide.len() + index * V::LANES..];
+                fold_columns::<V, 1>(rows, inner, out, combine);
+            }
         }
         (plane, part) = if part + 1 == chunks { (plane + 1, 0) } else { (plane, part + 1) };
         (out, column) = (later, 0);
+    }
+}
+
+/// Combines the first `out.len()` columns, in `N` vectors, of rows that are `stride` apart.
+#[inline(always)]
+fn fold_columns<V: Simd, const N: usize>(
+    rows: &[f32],
+    stride: usize,
+    out: &mut [f32],
+    combine: impl Fn(V, V) -> V,
+) {
+    let (mut sums, width) = ([V::zero(); N], if N > 1 { N * V::LANES } else { out.len() });
+    for (i, sum) in sums.iter_mut().enumerate() {
+        *sum = V::read(&rows[i * V::LANES..width]);
+    }
+    for row in rows.chunks(stride).skip(1) {
+        for (i, sum) in sums.iter_mut().enumerate() {
+            *sum = combine(*sum, V::read(&row[i * V::LANES..width]));
+        }
+    }
+    for (i, sum) in sums.into_iter().enumerate() {
+        sum.write(&mut out[i * V::LANES..]);
     }
 }
 

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use tynx_burn::{Buffers, Reduce, Result, Spec};
+use tynx_burn::{Buffers, Reduce, Result, Spec, Unary};
 
 use super::columns;
+use super::elementwise::{Function, apply};
 use super::reduce::{reduce, with_last};
 use crate::simd::{Simd, for_vectors, math, vectorized};
 use crate::tensor::Tensor;
@@ -150,40 +151,54 @@ fn softmax_rows_with<V: Simd>(kind: Softmax, x: &[f32], y: &[f32], out: &mut [f3
             |row, at, _| V::read(&x[row * width..][at]),
         );
     }
+    if let Softmax::Log = kind {
+        return log_softmax::<V>(x, out, width);
+    }
     for (out, (x, y)) in
         out.chunks_exact_mut(width).zip(x.chunks_exact(width).zip(y.chunks_exact(width)))
     {
-        match kind {
-            Softmax::Backward => {
-                out.copy_from_slice(x);
-                softmax_backward_in_place::<V>(out, y, 1.0);
-            }
-            _ => {
-                let peak = peak_over(
-                    width,
-                    #[inline(always)]
-                    |at| V::read(&x[at]),
-                );
-                // The peaks are counted apart, so that a sum of barely over 1 keeps its small part.
-                let mut peaks = V::zero();
-                let rest = sum_over(
-                    width,
-                    #[inline(always)]
-                    |at| {
-                        let below = V::read_or(&x[at.clone()], V::splat(f32::NEG_INFINITY)) - peak;
-                        peaks = peaks + V::select(below.eq(V::zero()), V::splat(1.0), V::zero());
-                        V::select(below.eq(V::zero()), V::zero(), math::decay(below))
-                    },
-                );
-                let log = V::splat((rest + (peaks.total() - V::splat(1.0))).lanes()[0].ln_1p());
-                for_vectors::<V>(
-                    0..width,
-                    #[inline(always)]
-                    |at| {
-                        (V::read(&x[at.clone()]) - peak - log).write(&mut out[at]);
-                    },
-                );
-            }
+        out.copy_from_slice(x);
+        softmax_backward_in_place::<V>(out, y, 1.0);
+    }
+}
+
+#[inline(always)]
+fn log_softmax<V: Simd>(x: &[f32], out: &mut [f32], width: usize) {
+    // Short rows take their logarithms together.
+    const GROUP: usize = 32;
+    let group = if width <= 128 { GROUP * width } else { width };
+    for (out, x) in out.chunks_mut(group).zip(x.chunks(group)) {
+        let (mut peaks, mut logs) = ([0.0; GROUP], [0.0; GROUP]);
+        for (i, x) in x[..out.len()].chunks_exact(width).enumerate() {
+            let peak = peak_over(
+                width,
+                #[inline(always)]
+                |at| V::read(&x[at]),
+            );
+            // The peaks are counted apart, so that a sum of barely over 1 keeps its small part.
+            let mut count = V::zero();
+            let rest = sum_over(
+                width,
+                #[inline(always)]
+                |at| {
+                    let below = V::read_or(&x[at.clone()], V::splat(f32::NEG_INFINITY)) - peak;
+                    count = count + V::select(below.eq(V::zero()), V::splat(1.0), V::zero());
+                    V::select(below.eq(V::zero()), V::zero(), math::decay(below))
+                },
+            );
+            (peaks[i], logs[i]) =
+                (peak.lanes()[0], (rest + (count.total() - V::splat(1.0))).lanes()[0]);
+        }
+        let (sums, log1p) = (logs, Function::Unary(Unary::Log1p));
+        // SAFETY: both arrays have an element for each row of the group.
+        unsafe { apply(log1p, &[sums.as_ptr(); 3], logs.as_mut_ptr(), out.len() / width) };
+        for (i, (out, x)) in out.chunks_exact_mut(width).zip(x.chunks_exact(width)).enumerate() {
+            let (peak, log) = (V::splat(peaks[i]), V::splat(logs[i]));
+            for_vectors::<V>(
+                0..width,
+                #[inline(always)]
+                |at| (V::read(&x[at.clone()]) - peak - log).write(&mut out[at]),
+            );
         }
     }
 }

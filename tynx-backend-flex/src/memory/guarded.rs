@@ -2,6 +2,8 @@
 //! start and at its end, so that a stray access in any kernel stops the tests.
 
 use std::ptr::{self, NonNull};
+
+use super::Life;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::SMALL_ALIGN;
@@ -13,7 +15,7 @@ fn span(bytes: usize) -> usize {
     bytes.max(1).next_multiple_of(GUARD)
 }
 
-pub fn allocate(bytes: usize) -> Option<NonNull<u8>> {
+pub fn allocate(bytes: usize, _: Life) -> Option<NonNull<u8>> {
     static TURN: AtomicUsize = AtomicUsize::new(0);
     let (span, flags) = (span(bytes), libc::MAP_PRIVATE | libc::MAP_ANON);
     let at_end = TURN.fetch_add(1, Ordering::Relaxed).count_ones().is_multiple_of(2);
@@ -38,7 +40,7 @@ pub fn allocate(bytes: usize) -> Option<NonNull<u8>> {
 
 /// # Safety
 /// `allocate(bytes)` must have given `start`, which is not used again.
-pub unsafe fn release(start: NonNull<u8>, bytes: usize) {
+pub unsafe fn release(start: NonNull<u8>, bytes: usize, _: Life) {
     let whole = start.as_ptr().map_addr(|address| address / GUARD * GUARD - GUARD);
     // SAFETY: this is what `allocate` left mapped.
     unsafe { libc::munmap(whole.cast(), span(bytes) + 2 * GUARD) };

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ptr::{self, NonNull};
 use std::time::{Duration, Instant};
 
-use super::Locked;
+use super::{Life, Locked};
 
 const ALIGN: usize = 64;
 const REGION_BYTES: usize = 64 << 20;
@@ -42,17 +42,20 @@ struct Heap {
     spares: Vec<(usize, usize)>,
 }
 
-static HEAP: Locked<Heap> = Locked::new(Heap::new());
+/// One for each [`Life`].
+static HEAPS: [Locked<Heap>; 2] = [const { Locked::new(Heap::new()) }; 2];
 
-pub fn allocate(bytes: usize) -> Option<NonNull<u8>> {
+pub fn allocate(bytes: usize, life: Life) -> Option<NonNull<u8>> {
     let bytes = bytes.checked_next_multiple_of(ALIGN)?;
-    NonNull::new(ptr::with_exposed_provenance_mut(HEAP.with(|heap| heap.allocate(bytes))?))
+    let start = HEAPS[life as usize].with(|heap| heap.allocate(bytes))?;
+    NonNull::new(ptr::with_exposed_provenance_mut(start))
 }
 
 /// # Safety
-/// `allocate(bytes)` must have given `start`, which is not used again.
-pub unsafe fn release(start: NonNull<u8>, bytes: usize) {
-    HEAP.with(|heap| heap.release(start.addr().get(), bytes.next_multiple_of(ALIGN)));
+/// `allocate(bytes, life)` must have given `start`, which is not used again.
+pub unsafe fn release(start: NonNull<u8>, bytes: usize, life: Life) {
+    let (start, bytes) = (start.addr().get(), bytes.next_multiple_of(ALIGN));
+    HEAPS[life as usize].with(|heap| heap.release(start, bytes));
 }
 
 impl Region {
@@ -223,13 +226,13 @@ mod tests {
     fn the_shared_heap_serves_threads_at_once() {
         let user = |mark: u8| {
             for bytes in (2000..90_000).step_by(997) {
-                let start = allocate(bytes).unwrap();
+                let start = allocate(bytes, Life::Any).unwrap();
                 // SAFETY: the block is this thread's until it is released.
                 unsafe {
                     start.write_bytes(mark, bytes);
                     std::thread::yield_now();
                     assert_eq!([start.read(), start.add(bytes - 1).read()], [mark; 2]);
-                    release(start, bytes);
+                    release(start, bytes, Life::Any);
                 }
             }
         };

@@ -32,10 +32,19 @@ macro_rules! elements {
 
 elements!(u8, i8, u16, i16, u32, i32, u64, i64, f32);
 
+/// How long a block is expected to be held.
+#[derive(Clone, Copy)]
+pub enum Life {
+    Any,
+    /// It has a heap of its own: amid a step's temporaries it would leave gaps that none of them fits.
+    Long,
+}
+
 /// An allocation. Its bytes are initialised, but to nothing in particular.
 pub struct Block {
     start: NonNull<u8>,
     bytes: usize,
+    life: Life,
 }
 
 // SAFETY: a block owns its memory, as a `Vec` does.
@@ -60,15 +69,20 @@ pub fn out_of_memory(bytes: usize) -> Error {
 impl Block {
     #[inline]
     pub fn new(bytes: usize) -> Result<Self> {
+        Self::with_life(bytes, Life::Any)
+    }
+
+    #[inline]
+    pub fn with_life(bytes: usize, life: Life) -> Result<Self> {
         let start = if is_small(bytes) {
             // SAFETY: the layout's size is not zero, and that many bytes are then set. `calloc`
             // would bypass glibc's per-thread cache; the opaque count stops LLVM from calling it.
             NonNull::new(unsafe { alloc::alloc(small_layout(bytes)) })
                 .inspect(|start| unsafe { start.write_bytes(0, std::hint::black_box(bytes)) })
         } else {
-            large::allocate(bytes)
+            large::allocate(bytes, life)
         };
-        Ok(Self { start: start.ok_or_else(|| out_of_memory(bytes))?, bytes })
+        Ok(Self { start: start.ok_or_else(|| out_of_memory(bytes))?, bytes, life })
     }
 
     pub fn floats(count: usize) -> Result<Self> {
@@ -104,8 +118,8 @@ impl Drop for Block {
             // SAFETY: `new` allocated it with this layout.
             unsafe { alloc::dealloc(self.start.as_ptr(), small_layout(self.bytes)) }
         } else {
-            // SAFETY: `new` took it from the heap, with this size.
-            unsafe { large::release(self.start, self.bytes) }
+            // SAFETY: `new` took it from the heap, with this size and life.
+            unsafe { large::release(self.start, self.bytes, self.life) }
         }
     }
 }

@@ -183,8 +183,8 @@ fn products() {
     let check = |random: &mut Random, [batch, m, k, n]: [usize; 4]| {
         let shared = if random.flag() { 1 } else { batch };
         let (a, b) = (random.tensor(&[batch, m, k]), random.tensor(&[shared, k, n]));
-        // The second call finds `b` packed.
-        for _ in 0..2 {
+        // The third call finds `b` packed.
+        for _ in 0..3 {
             expect(&one(Op::Matmul, &[&a, &b]), |i| dot(&line(&a, i, 2), &line(&b, i, 1)));
         }
     };
@@ -321,14 +321,32 @@ fn pools() {
         if kernel.contains(&1) {
             (window.pads_before, window.pads_after) = ([0; 2][..].into(), [0; 2][..].into());
         }
-        let shape = [2, random.within(1..=20), random.within(5..=9), random.within(5..=9)];
+        let shape = [2, random.within(1..=20), random.within(5..=9), random.within(5..=50)];
         let x = random.tensor(&shape);
+        let taps = kernel.iter().product::<usize>() as f64;
+        expect(&one(Op::AvgPool { window: window.clone(), kernel: kernel.clone() }, &[&x]), |i| {
+            indices_of(&kernel).filter_map(|tap| tapped(&x, &window, i, &tap)).sum::<f64>() / taps
+        });
         let y = one(Op::MaxPool { window: window.clone(), kernel: kernel.clone() }, &[&x]);
         expect(&y, |i| {
             indices_of(&kernel).filter_map(|tap| tapped(&x, &window, i, &tap)).fold(-9.0, f64::max)
         });
         let g = random.tensor(y.shape());
         expect_adjoint(&g, &y, &one(Op::MaxPoolBackward { window, kernel }, &[&g, &x]), &x);
+    });
+}
+
+#[test]
+fn copies_that_repeat_or_skip_elements() {
+    for_seeds(100, |random| {
+        let [channels, height, width] = [20, 4, 40].map(|most| random.within(1..=most));
+        let x = random.tensor(&[2, channels, height, width]);
+        let spaced = x.clone().reshape(&[2, channels, height, 1, width, 1]).unwrap();
+        let doubled = spaced.expand(&[2, channels, height, 2, width, 2]);
+        let doubled = doubled.reshape(&[2, channels, 2 * height, 2 * width]).unwrap();
+        expect(&doubled, |i| at(&x, &[i[0], i[1], i[2] / 2, i[3] / 2]));
+        let last = x.clone().narrow(3, 1 - width % 2, width.div_ceil(2), 2);
+        expect(&last.clone().contiguous().unwrap(), |i| at(&last, i));
     });
 }
 
@@ -346,8 +364,8 @@ fn bfloat_products() {
         };
         let (a, b) = (operand(&lead, rows, depth), operand(others, depth, columns));
         let exact = one(Op::Matmul, &[&cast(&a, DType::F32), &cast(&b, DType::F32)]);
-        // The second call packs `b`, and the third finds it packed.
-        for _ in 0..3 {
+        // The third call packs `b`, and the fourth finds it packed.
+        for _ in 0..4 {
             let product = cast(&one(Op::Matmul, &[&a, &b]), DType::F32);
             for (got, wanted) in elements(&product).into_iter().zip(elements(&exact)) {
                 assert!((got - wanted).abs() <= wanted.abs() / 255.0 + 1e-5, "{got} for {wanted}");

@@ -21,7 +21,7 @@ fn a_packing_is_kept_for_its_view_and_form_until_the_storage_is_written() {
         let pack = || Block::new(packs.replace(packs.get() + 1));
         x.packed(&[form], pack).unwrap().is_some()
     };
-    assert_eq!([0; 3].map(|form| is_kept(&x, form)), [false, true, true]);
+    assert_eq!([0; 4].map(|form| is_kept(&x, form)), [false, false, true, true]);
     assert!(!is_kept(&x, 1) && !is_kept(&x.clone().permute(&[1, 0]), 0));
     assert_eq!(packs.get(), 1);
     let x = x.into_writable(&[0, 1]).unwrap();

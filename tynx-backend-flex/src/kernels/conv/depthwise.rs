@@ -5,10 +5,10 @@ use tynx_burn::{Dims, Reduce, Result, Spec};
 use super::{Filters, Output, Source, depthwise_rows};
 use crate::kernels::copy::copy;
 use crate::kernels::reduce::reduce;
-use crate::kernels::window::Stretch;
+use crate::kernels::window::{Stretch, Tap};
 use crate::memory::Block;
 use crate::packed::Form;
-use crate::simd::{Simd, steps, vectorized};
+use crate::simd::{Simd, prefetch, steps, vectorized};
 use crate::tensor::{Tensor, dense_strides};
 use crate::threads::{SyncPtr, parallel_ranges, parallel_rows};
 
@@ -125,7 +125,13 @@ pub unsafe fn filter_grad(source: &Source, g: &Tensor, result: &Filters) -> Resu
     const POSITIONS: usize = 392;
     let (windows, channels, count) = (&source.windows, result.groups(), result.view.spec.count());
     let mut parts = Tensor::temporary(&[windows.positions().div_ceil(POSITIONS), count], &[0, 1])?;
-    let (image, g) = (SyncPtr(source.image.ptr::<f32>()), SyncPtr(g.ptr::<f32>()));
+    let down = windows.axes[windows.axes.len().saturating_sub(2)];
+    let job = Gradient {
+        channels,
+        image: SyncPtr(source.image.ptr()),
+        g: SyncPtr(g.ptr()),
+        next_row: [down.step as isize * down.source_stride, down.result_stride],
+    };
     parallel_rows(parts.memory_mut::<f32>(), count, POSITIONS / 2, |first, parts| {
         for (start, sums) in
             (first * POSITIONS..).step_by(POSITIONS).zip(parts.chunks_exact_mut(count))
@@ -133,7 +139,7 @@ pub unsafe fn filter_grad(source: &Source, g: &Tensor, result: &Filters) -> Resu
             sums.fill(0.0);
             windows.for_each(start..windows.positions().min(start + POSITIONS), |stretch| {
                 // SAFETY: the taps lie in the image, and the positions in `g`.
-                unsafe { accumulate(image, g, stretch, channels, sums) }
+                unsafe { accumulate(&job, stretch, sums) }
             });
         }
     });
@@ -143,42 +149,59 @@ pub unsafe fn filter_grad(source: &Source, g: &Tensor, result: &Filters) -> Resu
     Ok(())
 }
 
-vectorized!(unsafe fn accumulate(
-    image: SyncPtr<f32>, g: SyncPtr<f32>, stretch: &Stretch, channels: usize, sums: &mut [f32],
-) = accumulate_with);
-
-#[inline(always)]
-unsafe fn accumulate_with<V: Simd>(
+struct Gradient {
+    channels: usize,
     image: SyncPtr<f32>,
     g: SyncPtr<f32>,
-    stretch: &Stretch,
-    channels: usize,
-    sums: &mut [f32],
-) {
-    for channel in steps::<V>(channels) {
-        let left = channels - channel;
-        // Three taps share each load of the gradient; a short group repeats its last tap.
-        for taps in stretch.taps.chunks(3) {
-            let offsets = [0, 1, 2].map(|i| taps[i.min(taps.len() - 1)].0 + channel as isize);
-            let mut three = [V::zero(); 3];
-            for position in 0..stretch.count as isize {
-                // SAFETY: each tap and position has `channels` contiguous elements.
-                unsafe {
-                    let g = V::load_up_to(
-                        g.at(stretch.result + position * stretch.result_step + channel as isize),
-                        left,
-                    );
-                    for (sum, offset) in three.iter_mut().zip(offsets) {
-                        *sum =
-                            V::load_up_to(image.at(offset + position * stretch.source_step), left)
-                                .mul_add(g, *sum);
-                    }
-                }
+    /// In the image and in `g`. Hardware does not fetch ahead of reads that skip the other channels.
+    next_row: [isize; 2],
+}
+
+vectorized!(unsafe fn accumulate(job: &Gradient, stretch: &Stretch, sums: &mut [f32]) = accumulate_with);
+
+#[inline(always)]
+unsafe fn accumulate_with<V: Simd>(job: &Gradient, stretch: &Stretch, sums: &mut [f32]) {
+    let (whole, rest) = stretch.taps.split_at(stretch.taps.len() / 9 * 9);
+    for channel in steps::<V>(job.channels) {
+        // SAFETY: these are taps of the stretch, for which the caller vouches.
+        unsafe {
+            for taps in whole.chunks(9) {
+                accumulate_taps::<V, 9>(job, stretch, taps, channel, sums);
             }
-            for (&(_, tap), sum) in taps.iter().zip(three) {
-                let held = &mut sums[tap * channels + channel..(tap + 1) * channels];
-                (V::read(held) + sum).write(held);
+            for taps in rest.chunks(3) {
+                accumulate_taps::<V, 3>(job, stretch, taps, channel, sums);
             }
         }
+    }
+}
+
+/// Up to `N` taps share each load of the gradient; a short group repeats its last tap.
+#[inline(always)]
+unsafe fn accumulate_taps<V: Simd, const N: usize>(
+    job: &Gradient,
+    stretch: &Stretch,
+    taps: &[Tap],
+    channel: usize,
+    sums: &mut [f32],
+) {
+    let (channels, left) = (job.channels, job.channels - channel);
+    let offsets: [isize; N] = std::array::from_fn(|i| taps[i.min(taps.len() - 1)].0);
+    let mut own = [V::zero(); N];
+    for position in 0..stretch.count as isize {
+        let image = job.image.at(position * stretch.source_step + channel as isize);
+        let g = job.g.at(stretch.result + position * stretch.result_step + channel as isize);
+        prefetch(image.wrapping_offset(offsets[N - 1] + job.next_row[0]).cast());
+        prefetch(g.wrapping_offset(job.next_row[1]).cast());
+        // SAFETY: each tap and position has `channels` contiguous elements.
+        unsafe {
+            let g = V::load_up_to(g, left);
+            for (sum, offset) in own.iter_mut().zip(offsets) {
+                *sum = V::load_up_to(image.wrapping_offset(offset), left).mul_add(g, *sum);
+            }
+        }
+    }
+    for (&(_, tap), sum) in taps.iter().zip(own) {
+        let held = &mut sums[tap * channels + channel..(tap + 1) * channels];
+        (V::read(held) + sum).write(held);
     }
 }

@@ -12,6 +12,7 @@ mod words;
 use std::ops::Range;
 use std::ptr;
 
+use smallvec::SmallVec;
 use tynx_burn::Result;
 
 pub use block::{Right, Target, multiply};
@@ -271,27 +272,38 @@ fn split(
     columns: usize,
     [packs_left, packs_right]: [bool; 2],
 ) -> (usize, usize) {
-    let (threads, width) = (threads::count(), Kernels::get().width);
-    let (tiles, panels) = (rows.div_ceil(TILE_ROWS), columns.div_ceil(width));
+    let (threads, kernels) = (threads::count(), Kernels::get());
     // What fetching one element costs, in multiply-adds.
-    let (left, right) = (if packs_left { 24 } else { 8 }, if packs_right { 32 } else { 12 });
-    let options = |least: usize, most: usize| {
-        let multiples = (1..=4).map(move |rounds| (least.div_ceil(threads) + rounds - 1) * threads);
-        (0..8)
-            .map(move |doublings| least << doublings)
-            .chain(multiples)
-            .map(move |blocks| blocks.min(most))
+    let (left, right) = (if packs_left { 24 } else { 12 }, if packs_right { 32 } else { 12 });
+    // Numbers of blocks, each with the size of the largest.
+    let options = |size: usize, unit: usize, most: usize| {
+        let (least, units) = (size.div_ceil(most), size.div_ceil(unit));
+        let multiples = (0..4).map(|more| (least.div_ceil(threads) + more) * threads);
+        let mut options = SmallVec::<[(usize, usize); 12]>::new();
+        for blocks in (0..8).map(|doublings| least << doublings).chain(multiples) {
+            let blocks = blocks.min(units);
+            if options.iter().all(|option| option.0 != blocks) {
+                // The last block is never the smaller one, but its last unit may be short.
+                let short = if units % blocks <= 1 { units * unit - size } else { 0 };
+                options.push((
+                    blocks,
+                    (units.div_ceil(blocks) * unit - short).max(size.div_ceil(blocks)),
+                ));
+            }
+        }
+        options
     };
-    let time = |&(row_blocks, column_blocks): &(usize, usize)| {
-        let (m, n) =
-            (tiles.div_ceil(row_blocks) * TILE_ROWS, panels.div_ceil(column_blocks) * width);
-        let rounds = (batch * row_blocks * column_blocks).div_ceil(threads);
-        // An eighth of a task stands for the wait on whichever thread is late.
-        (8 * rounds + usize::from(threads > 1)) * (m * n + m * left + n * right)
-    };
-    let rows = options(rows.div_ceil(TASK_ROWS), tiles);
-    let both = rows.flat_map(|rows| {
-        options(columns.div_ceil(TASK_COLUMNS), panels).map(move |columns| (rows, columns))
-    });
-    both.min_by_key(time).expect("there are options")
+    let across = options(kernels.padded(columns), kernels.width, TASK_COLUMNS);
+    let mut best = (usize::MAX, (1, 1));
+    for (row_blocks, m) in options(rows, TILE_ROWS, TASK_ROWS) {
+        for &(column_blocks, n) in &across {
+            let rounds = (batch * row_blocks * column_blocks).div_ceil(threads);
+            // An eighth of a task stands for the wait on whichever thread is late.
+            let time = (8 * rounds + usize::from(threads > 1)) * (m * n + m * left + n * right);
+            if time < best.0 {
+                best = (time, (row_blocks, column_blocks));
+            }
+        }
+    }
+    best.1
 }

@@ -24,6 +24,7 @@ from tynx._capture.program import Value
 from tynx._capture.replay import Replay
 from tynx._capture.shapes import ShapePattern, varying_axes
 from tynx._capture.trace import Trace
+from tynx._capture.unrolling import Source, is_due
 from tynx._engine.state import current
 from tynx._engine.tape import Leaf
 from tynx._engine.tensor import Shape, Tensor
@@ -58,6 +59,24 @@ def _histories(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
             for i, x in enumerate(tensors)
         ]
     )
+
+
+def _matcher(specs: Sequence[tuple[Shape, Any, Any]], modes: Any) -> Callable[[Any], bool]:
+    """A test for positional tensors of these specs, with no history, in these modes."""
+    source = Source()
+    name = source.name
+    terms = [
+        f"len(args) == {len(specs)}",
+        f"{name(current)}.grad_enabled is {name(modes[1])}",
+        f"{name(current)}.autocast is {name(modes[2])}",
+    ]
+    terms += [
+        f"type(x := args[{position}]) is {name(Tensor)} and x.shape == {name(shape)}"
+        f" and x.dtype is {name(dtype)} and x.device is {name(device)}"
+        f" and x._view is x._node is x._leaf is None and type(x._cell.buffer) is not {name(Value)}"
+        for position, (shape, dtype, device) in enumerate(specs)
+    ]
+    return source.condition("args", terms)
 
 
 class _Signature(NamedTuple):
@@ -120,6 +139,9 @@ class CompiledFunction(Generic[_Result]):
         self._eager: dict[Any, list[str]] = {}
         self._families: dict[Any, _Family] = {}
         self._last_traced: _Signature | None = None
+        self._lookups = 0
+        self._usual: tuple[Callable[[Any], bool], Replay] | None = None
+        """A test for the signature of a recent call, which spares later ones a look-up."""
         self._kept_a_tensor: Any = None
         self._warned: set[str] = set()
         self.replay_count = 0
@@ -140,7 +162,7 @@ class CompiledFunction(Generic[_Result]):
         """Forget every graph, so that the next call traces again."""
         with self._lock:
             self._replays, self._eager, self._kept_a_tensor = {}, {}, None
-            self._families, self._last_traced = {}, None
+            self._families, self._last_traced, self._usual = {}, None, None
             self.replay_count = self.compile_count = self.fallback_count = 0
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -154,6 +176,14 @@ class CompiledFunction(Generic[_Result]):
     def __call__(self, *args: Any, **kwargs: Any) -> _Result:
         if current.trace is not None:
             return self._function(*args, **kwargs)
+        result: _Result
+        replay: Replay | None
+        if (usual := self._usual) is not None and not kwargs:
+            matches, replay = usual
+            if matches(args) and replay.capture.admits(args):
+                result = replay(args)
+                self.replay_count += 1
+                return result
         call, specs, has_history = (args, kwargs), [], False
         if kwargs or self._static or set(map(type, args)) != _ONLY_TENSORS:
             tensors: list[Tensor] = []
@@ -174,8 +204,6 @@ class CompiledFunction(Generic[_Result]):
             self._give_up(f"an argument that is neither a tensor nor hashable ({error})")
             self.fallback_count += 1
             return self._function(*args, **kwargs)
-        result: _Result
-        replay: Replay | None
         for replay in replays:
             if replay.capture.admits(tensors):
                 break
@@ -189,6 +217,11 @@ class CompiledFunction(Generic[_Result]):
                 return result
         result = self._verified(replay, call, tree, tensors) if self._verify else replay(tensors)
         self.replay_count += 1
+        self._lookups += 1
+        if is_due(self._lookups, len(tensors)):
+            self._lookups = 0
+            is_simple = tree is _positional(len(args)) and not (has_history or self._verify)
+            self._usual = (_matcher(specs, modes), replay) if is_simple else None
         return result
 
     def _resized(self, signature: _Signature, tensors: list[Tensor]) -> Replay | None:

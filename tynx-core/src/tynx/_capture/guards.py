@@ -10,13 +10,25 @@ from operator import is_
 from types import CellType, CodeType
 from typing import Any
 
+from tynx._capture.unrolling import Source, is_due
 from tynx._engine.tensor import Cell, Tensor
+
+_OWN_ATTRIBUTES = ("_cell", "_node", "_leaf", "_revision", "hooks", "training", "value")
 
 
 class Guards:
     """Attributes that must be the same objects, and readings that must be equal."""
 
-    __slots__ = ("_expected", "_names", "_owners", "_plain", "_settled", "values")
+    __slots__ = (
+        "_calls",
+        "_expected",
+        "_names",
+        "_owners",
+        "_plain",
+        "_settled",
+        "_unrolled",
+        "values",
+    )
 
     def __init__(self) -> None:
         self._owners: list[object] = []
@@ -25,6 +37,8 @@ class Guards:
         self._plain: list[tuple[Tensor, Cell]] = []
         self._settled: set[tuple[int, str]] = set()
         self.values: list[tuple[Callable[[], Any], Any]] = []
+        self._calls = 0
+        self._unrolled: Callable[[], bool] | None = None
 
     def add(self, owner: object, name: str) -> None:
         """Guard an attribute, unless it is guarded or the function itself has set it."""
@@ -99,12 +113,38 @@ class Guards:
         self._expected = [expected for _, _, expected in guarded]
 
     def hold(self) -> bool:
+        """Its trace must have ended."""
+        if self._unrolled is not None:
+            return self._unrolled()
+        self._calls += 1
+        if is_due(self._calls, len(self._plain) + len(self._owners)):
+            self._unrolled = self._unroll()
         for tensor, cell in self._plain:
             if tensor._cell is not cell or tensor._node is not None or tensor._leaf is not None:
                 return False
         if not all(map(is_, map(getattr, self._owners, self._names), self._expected)):
             return False
         return not self.values or all(read() == expected for read, expected in self.values)
+
+    def _unroll(self) -> Callable[[], bool]:
+        source = Source()
+        name = source.name
+        terms = [
+            f"{name(x)}._cell is {name(cell)} and {name(x)}._node is None is {name(x)}._leaf"
+            for x, cell in self._plain
+        ]
+        for owner, attribute, expected in zip(
+            self._owners, self._names, self._expected, strict=True
+        ):
+            is_ours = attribute in _OWN_ATTRIBUTES
+            found = (
+                f"{name(owner)}.{attribute}"
+                if is_ours
+                else f"getattr({name(owner)}, {name(attribute)})"
+            )
+            terms.append(f"{found} is {name(expected)}")
+        terms += [f"{name(read)}() == {name(expected)}" for read, expected in self.values]
+        return source.condition("", terms)
 
 
 def _strong(owner: object) -> Callable[[], object]:

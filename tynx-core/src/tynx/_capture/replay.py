@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -17,6 +17,7 @@ from tynx._capture.gradients import CompiledBackward, CompiledNode
 from tynx._capture.lending import lending, rebind
 from tynx._capture.plan import Plan
 from tynx._capture.program import Value
+from tynx._capture.unrolling import Source, is_due
 from tynx._dim import substitute
 from tynx._engine.aliasing import assign, copy_of
 from tynx._engine.state import committing, current, no_grad, state_lock
@@ -39,6 +40,8 @@ class Replay:
         self._backward = plan.backward and CompiledBackward(plan.backward, sizes)
         self._shapes: Sequence[Shape] = _dim.evaluate(plan.shapes, sizes)
         self._on_arrays: ArrayFunction | None = None
+        self._commits = 0
+        self._unrolled: Callable[[list[Buffer]], list[Tensor]] | None = None
 
     def _made(self, table: list[Buffer]) -> list[Tensor]:
         plan, devices = self.plan, itertools.repeat(self.capture.device)
@@ -87,12 +90,19 @@ class Replay:
         if self._update or plan.other_writes:
             with committing():
                 made = self._update_and_commit(table, arguments)
+        elif self._unrolled is not None:
+            made = self._unrolled(table)
         else:
             made = self._made(table)
             if capture.has_effects:
                 self._commit(table, made, arguments)
+                self._commits += 1
+                if is_due(self._commits, len(plan.owners)) and not plan.writes_argument_grads:
+                    self._unrolled = self._unroll()
         if not first and (capture.assignments or capture.host_effects):
             _repeat_host_effects(capture)
+        if capture.tree is None and type(capture.results[0]) is Value and not self._backward:
+            return made[0]
 
         tensors: list[Tensor] = []
         remaining = iter(made)
@@ -139,6 +149,24 @@ class Replay:
         with state_lock:
             # One call of C code, which Ctrl-C cannot cut short.
             any(map(setattr, owners, plan.attributes, values))
+
+    def _unroll(self) -> Callable[[list[Buffer]], list[Tensor]]:
+        """`_made` and `_commit` in one. Ctrl-C is heard only at calls and loops, not at writes."""
+        plan, source = self.plan, Source()
+        name, device = source.name, source.name(self.capture.device)
+        made = [f"made{index}" for index in range(len(plan.made))]
+        specs = zip(made, plan.made_places, self._shapes, plan.made_dtypes, strict=True)
+        lines = [
+            f"{x} = {name(wrap)}(table[{place}], {name(shape)}, {name(dtype)}, {device})"
+            for x, place, shape, dtype in specs
+        ]
+        values = [f"table[{place}]" for place in plan.written_places]
+        values += ["stamp"] * len(values) + made[len(made) - plan.grad_count :]
+        values += ["None"] * (len(plan.owners) - len(values))
+        lines += [f"stamp = next({name(_stamps)})", f"with {name(state_lock)}:", "    pass"]
+        for owner, attribute, value in zip(plan.owners, plan.attributes, values, strict=True):
+            lines.append(f"    {name(owner)}.{attribute} = {value}")
+        return source.function("table", [*lines, f"return [{', '.join(made)}]"])
 
 
 def _repeat_host_effects(capture: Capture) -> None:

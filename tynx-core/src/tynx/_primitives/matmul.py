@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from tynx import _dtypes
-from tynx._engine.primitive import Keeps, Operand, Primitive, Result, each
+from tynx._engine.primitive import Keeps, Operand, Primitive, Result
 from tynx._engine.tensor import Shape, Tensor
 from tynx._errors import DTypeError, ShapeError
 from tynx._primitives.checks import NUMBER, broadcast_shapes, common_dtype, expect_shape
@@ -24,12 +25,20 @@ def transposed(x: Tensor) -> Tensor:
     return permute(x, axes=(*range(rank - 2), rank - 1, rank - 2))
 
 
-def _right_gradient(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def _right_gradient(g: Tensor, a: Tensor, b: Tensor) -> Tensor:
     if len(b.shape) == 2 and len(a.shape) > 2:
         # One product over all rows, instead of one per batch entry and then a sum.
         rows = math.prod(a.shape[:-1])
         a, g = reshape(a, shape=(rows, a.shape[-1])), reshape(g, shape=(rows, g.shape[-1]))
     return matmul(transposed(a), g)
+
+
+def _gradient(
+    g: Tensor, y: Tensor, needs: Sequence[bool], a: Tensor, b: Tensor
+) -> list[Tensor | None]:
+    # The weight's first, which frees `a` before a gradient of its size is made.
+    of_b = _right_gradient(g, a, b) if needs[1] else None
+    return [matmul(g, transposed(b)) if needs[0] else None, of_b]
 
 
 def _integer_rule(a: Operand, b: Operand, a_zero: Operand, b_zero: Operand) -> Result:
@@ -53,7 +62,7 @@ def _matmul_integer(*operands: Tensor) -> Tensor:
 matmul: Primitive = Primitive(
     "matmul",
     lambda a, b: (_product_shape(a.shape, b.shape), common_dtype(NUMBER, a, b)),
-    each(lambda g, y, a, b: matmul(g, transposed(b)), _right_gradient),
+    _gradient,
     Keeps.OTHER_FACTOR,
 )
 matmul_integer = Primitive("matmul_integer", _integer_rule, decomposition=_matmul_integer)

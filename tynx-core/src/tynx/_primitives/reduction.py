@@ -51,6 +51,10 @@ def scan(x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor]) -> T
     return x
 
 
+def _cumprod(x: Tensor, axis: int) -> Tensor:
+    return scan(widened(x), axis, mul).to(x.dtype)
+
+
 def _restored(reduced: Tensor, x: Tensor, axes: Shape) -> Tensor:
     return reshape(reduced, shape=_kept(x.shape, axes))
 
@@ -88,7 +92,5 @@ cumsum: Primitive = Primitive(
     _scan_rule,
     each(lambda g, y, x, axis: flip(cumsum(flip(g, axes=(axis,)), axis=axis), axes=(axis,))),
 )
-cumprod = Primitive(
-    "cumprod", _scan_rule, decomposition=lambda x, axis: scan(widened(x), axis, mul).to(x.dtype)
-)
+cumprod = Primitive("cumprod", _scan_rule, decomposition=_cumprod)
 argsort = Primitive("argsort", lambda x, axis, descending: (_scan_rule(x, axis)[0], _dtypes.int64))

@@ -41,7 +41,7 @@ def non_zero(ctx: Context, x: NDArray[Any]) -> Tensor:
     return ctx.tensor(found)
 
 
-@lowers("Compress", since=9, eager=True)
+@lowers("Compress", since=9, eager=True, moves=True)
 def compress(ctx: Context, x: Value, condition: NDArray[Any], *, axis: int | None = None) -> Value:
     if condition.ndim != 1:
         raise ValueError(f"expected a 1-d condition, got shape {list(condition.shape)}")
