@@ -66,18 +66,21 @@ impl Region {
         let allocation =
             NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?.as_ptr().expose_provenance();
         let start = allocation.next_multiple_of(ALIGN);
+        Some(Self { allocation, layout, start, bytes, idle_since: None })
+    }
+
+    /// They spare the TLB, and are faulted in sooner.
+    fn ask_for_huge_pages(&self) {
         #[cfg(target_os = "linux")]
         {
-            // Huge pages spare the TLB. The start is left out, so that a small program stays small.
             const HUGE_PAGE: usize = 2 << 20;
-            let first = (start + HUGE_PAGE).next_multiple_of(HUGE_PAGE);
-            let length = (start + bytes).saturating_sub(first) / HUGE_PAGE * HUGE_PAGE;
+            let first = self.start.next_multiple_of(HUGE_PAGE);
+            let length = (self.start + self.bytes).saturating_sub(first) / HUGE_PAGE * HUGE_PAGE;
             // SAFETY: the range lies in this allocation, and the advice changes no contents.
             unsafe {
                 libc::madvise(ptr::with_exposed_provenance_mut(first), length, libc::MADV_HUGEPAGE)
             };
         }
-        Some(Self { allocation, layout, start, bytes, idle_since: None })
     }
 }
 
@@ -126,6 +129,11 @@ impl Heap {
                 // Whatever is idle is too small.
                 self.return_regions(Duration::ZERO);
                 let region = Region::new(bytes.max(REGION_BYTES)).or_else(|| Region::new(bytes))?;
+                // A virtual machine gives its free huge pages back to the host, and then waits
+                // milliseconds for each. A small program is better off without them.
+                if !self.regions.is_empty() || bytes > REGION_BYTES {
+                    region.ask_for_huge_pages();
+                }
                 let found = (region.bytes, region.start);
                 self.regions.push(region);
                 found
