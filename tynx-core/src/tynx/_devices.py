@@ -118,7 +118,7 @@ def backend_problems() -> dict[str, str | None]:
     """Every installed backend, with the reason it cannot be used, or None if it can."""
     problems: dict[str, str | None] = {}
     for name, plugin in _plugins.plugins().items():
-        if name != "cpu" and (plugin.implements("tynx_backend") or plugin.failure):
+        if name != "cpu" and plugin.may_be_backend():
             try:
                 as_device(name)
                 problems[name] = None

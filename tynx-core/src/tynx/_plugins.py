@@ -74,6 +74,12 @@ class Plugin:
                     self.failure = error
         return self.manager is not None and bool(getattr(self.manager.hook, hook).get_hookimpls())
 
+    def may_be_backend(self) -> bool:
+        """Whether it is one, or failed to load. Our add-ons are not imported to find out."""
+        if self.name in _FIRST_PARTY and self.name not in DEFAULT_BACKENDS.values():
+            return False
+        return self.implements("tynx_backend") or self.failure is not None
+
     def call(self, hook: str, **arguments: Any) -> Any:
         """Call a hook, or raise a RuntimeError that says why the plugin cannot answer."""
         if not self.implements(hook) or self.manager is None:
