@@ -7,13 +7,13 @@ use tynx_burn::{
 };
 
 use crate::kernels::copy::copy;
-use crate::kernels::elementwise::{self, Function, Link, bits, integers};
+use crate::kernels::elementwise::{self, Function, Link, bits};
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::rows::{self, Softmax};
 use crate::kernels::{
     adam, attention, bfloat, concat, conv, matmul, movement, pool, random, reduce,
 };
-use crate::kernels::{blend, integer, ranking, reduce_integers, scan, scatter};
+use crate::kernels::{blend, integer, numbers, ranking, scan, scatter};
 use crate::memory::{self, Block, out_of_memory};
 use crate::plan::{Fused, plan};
 use crate::tensor::{Tensor, dense_strides};
@@ -147,8 +147,8 @@ impl Cpu {
         if let Some(function) = Function::of(op, dtype) {
             return elementwise::run(&[Link { function, slots: [0, 1, 2] }], &mut inputs, spec);
         }
-        if integers::takes(op, dtype, spec.dtype) {
-            return integers::run(op, &inputs, spec);
+        if elementwise::numbers::takes(op, dtype, spec.dtype) {
+            return elementwise::numbers::run(op, &inputs, spec);
         }
         let float = dtype == DType::F32;
         macro_rules! with {
@@ -193,12 +193,15 @@ impl Cpu {
             Op::Scatter { axis, combine } if scatter::takes(*combine, dtype) => {
                 with!(|x, indices, updates| scatter::scatter(x, indices, updates, *axis, *combine))
             }
-            Op::Reduce { kind, axes, .. } if reduce_integers::takes(dtype) => {
-                with!(|x| reduce_integers::reduce(*kind, x, axes, spec))
+            Op::Reduce { kind, axes, .. } if numbers::takes(dtype) => {
+                with!(|x| numbers::reduce::reduce(*kind, x, axes, spec))
             }
-            Op::Argmax { axis } | Op::Argmin { axis } if reduce_integers::takes(dtype) => {
+            Op::Argmax { axis } | Op::Argmin { axis } if numbers::takes(dtype) => {
                 let greatest = matches!(op, Op::Argmax { .. });
-                with!(|x| reduce_integers::first_extreme(x, *axis, greatest, spec))
+                with!(|x| numbers::reduce::first_extreme(x, *axis, greatest, spec))
+            }
+            Op::Matmul if numbers::takes(dtype) => {
+                with!(|a, b| numbers::matmul::matmul(a, b, spec))
             }
             Op::MatmulInteger => integer::layer::matmul_integer(inputs, spec),
             Op::RandomUniform { .. } => with!(|state| random::random_uniform(state, spec)),

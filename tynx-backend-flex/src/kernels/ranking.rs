@@ -1,8 +1,9 @@
-//! `argsort`, `top_k` and `suppress_boxes` in float32. All three order scores as integers.
+//! `argsort`, `top_k` and `suppress_boxes`. All three order scores as integers.
 
 use smallvec::smallvec;
 use tynx_burn::{Buffers, DType, Result, Settings, Spec, Specs, bail, ensure};
 
+use super::numbers::{self, Number, by_number};
 use super::reduce::with_last;
 use crate::primitives::Primitive;
 use crate::simd::{Simd, lane_bits, steps, vectorized};
@@ -64,6 +65,34 @@ fn first_keys_with<V: Simd>(row: &[f32], k: usize, descending: bool, keys: &mut 
     keys.sort_unstable();
 }
 
+/// The positions of the first `k` in each row of `size`, from the element `start` of `x` on.
+fn first_numbers<T: Number>(
+    x: &Tensor,
+    start: usize,
+    [size, k]: [usize; 2],
+    descending: bool,
+    out: &mut [i64],
+) {
+    let (mut keys, flip) = (Vec::new(), if descending { u64::MAX } else { 0 });
+    for (out, row) in out.chunks_exact_mut(k).zip(x.memory::<T>()[start..].chunks_exact(size)) {
+        keys.clear();
+        let mut worst = u64::MAX;
+        for (value, position) in row.iter().zip(0..) {
+            // One that only ties with the worst comes after it.
+            let rank = value.rank() ^ flip;
+            if rank < worst || keys.len() < k {
+                keys.push((rank, position));
+                if keys.len() >= 2 * k + SLACK {
+                    worst = keys.select_nth_unstable(k - 1).1.0;
+                    keys.truncate(k);
+                }
+            }
+        }
+        keys.sort_unstable();
+        out.iter_mut().zip(&keys).for_each(|(out, key)| *out = key.1);
+    }
+}
+
 /// The positions of the bits that are set.
 #[inline(always)]
 fn ones(mut bits: u32) -> impl Iterator<Item = usize> {
@@ -75,7 +104,9 @@ fn ones(mut bits: u32) -> impl Iterator<Item = usize> {
 }
 
 pub fn fits(x: &Spec, axis: usize) -> bool {
-    x.dtype == DType::F32 && axis < x.rank() && x.shape[axis] <= u32::MAX as usize
+    (x.dtype == DType::F32 || numbers::takes(x.dtype))
+        && axis < x.rank()
+        && x.shape[axis] <= u32::MAX as usize
 }
 
 /// The positions of the first elements in order along `axis`, as many as `spec` has there.
@@ -84,6 +115,12 @@ pub fn first_positions(x: Tensor, axis: usize, descending: bool, spec: &Spec) ->
     let (size, k, x) = (x.shape()[axis], spec.shape[axis], x.dense_in(&order)?);
     let mut result = Tensor::empty_in(spec, order.iter().copied())?;
     parallel_rows(result.memory_mut::<i64>(), k, size / k + 64, |first, out| {
+        if x.dtype() != DType::F32 {
+            return by_number!(
+                x.dtype(),
+                first_numbers(&x, first * size, [size, k], descending, out)
+            );
+        }
         let mut keys = Vec::new();
         for (out, row) in out.chunks_exact_mut(k).zip(x.memory()[first * size..].chunks_exact(size))
         {
@@ -114,7 +151,7 @@ impl Primitive for TopK {
         ensure!(
             has_k,
             Value,
-            "expected {} or more floats along axis {}, got {x}",
+            "expected {} or more numbers along axis {}, got {x}",
             self.k,
             self.axis
         );

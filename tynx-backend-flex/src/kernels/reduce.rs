@@ -5,7 +5,7 @@
 
 use tynx_burn::{Dims, Reduce, Result, Spec};
 
-use crate::simd::{Simd, lane_bits, steps, vectorized};
+use crate::simd::{MAX_LANES, Simd, lane_bits, steps, vectorized};
 use crate::tensor::Tensor;
 use crate::threads::parallel_rows;
 
@@ -14,6 +14,8 @@ const RUN_CHUNK: usize = 2048;
 const ROW_CHUNK: usize = 64;
 /// Longer rows are read in the order of their memory, which hardware fetches best.
 const NARROW: usize = 256;
+/// A shorter row would leave most of a vector empty.
+const SHORT: usize = 6;
 
 pub fn reduce(kind: Reduce, x: Tensor, axes: &[usize], spec: &Spec) -> Result<Tensor> {
     let order = x.order();
@@ -102,6 +104,21 @@ fn fold_chunks<V: Simd>(
 ) {
     let &Pass { source, size, inner, chunk, chunks, .. } = pass;
     let identity = V::splat(identity);
+    if inner == 1 && size < V::LANES.min(SHORT) {
+        // Each lane takes a row.
+        let rows = source[first * size..].chunks(V::LANES * size);
+        for (out, rows) in out.chunks_mut(V::LANES).zip(rows) {
+            let mut sum = identity;
+            for column in 0..size {
+                let mut lanes = [0.0; MAX_LANES];
+                let values = rows[column..].iter().step_by(size);
+                lanes.iter_mut().zip(values).for_each(|(lane, &value)| *lane = value);
+                sum = combine(sum, V::read(&lanes));
+            }
+            sum.write(out);
+        }
+        return;
+    }
     let (mut plane, mut part, mut column) =
         (first / inner / chunks, first / inner % chunks, first % inner);
     while !out.is_empty() {

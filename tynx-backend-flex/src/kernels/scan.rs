@@ -11,7 +11,7 @@ use crate::threads::parallel_rows;
 const ROWS: usize = 4;
 
 pub fn takes(dtype: DType) -> bool {
-    matches!(dtype, DType::F32 | DType::I32 | DType::I64)
+    matches!(dtype, DType::F32 | DType::F64 | DType::I32 | DType::I64)
 }
 
 pub fn cumsum(x: Tensor, axis: usize, spec: &Spec) -> Result<Tensor> {
@@ -19,6 +19,7 @@ pub fn cumsum(x: Tensor, axis: usize, spec: &Spec) -> Result<Tensor> {
     let sizes = (spec.shape[axis], spec.shape[axis + 1..].iter().product());
     match spec.dtype {
         DType::F32 => run(x.memory(), result.memory_mut(), sizes, |a: f32, b| a + b),
+        DType::F64 => run(x.memory(), result.memory_mut(), sizes, |a: f64, b| a + b),
         DType::I32 => run(x.memory(), result.memory_mut(), sizes, i32::wrapping_add),
         _ => run(x.memory(), result.memory_mut(), sizes, i64::wrapping_add),
     }

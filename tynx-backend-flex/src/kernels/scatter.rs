@@ -4,6 +4,7 @@ use tynx_burn::{Combine, DType, Dims, Result};
 
 use super::copy::by_size;
 use super::movement::{checked_indices, gather};
+use super::numbers::Number;
 use crate::memory::Element;
 use crate::tensor::Tensor;
 use crate::threads::{SyncPtr, parallel_ranges, parallel_rows};
@@ -16,7 +17,7 @@ fn target(x: Tensor, axis: usize) -> Result<(Tensor, usize, usize)> {
 }
 
 pub fn takes(combine: Combine, dtype: DType) -> bool {
-    combine == Combine::Set || matches!(dtype, DType::F32 | DType::I32 | DType::I64)
+    combine == Combine::Set || matches!(dtype, DType::F32 | DType::F64 | DType::I32 | DType::I64)
 }
 
 pub fn scatter(
@@ -60,6 +61,7 @@ pub fn scatter(
         dtype if combine == Combine::Set => by_size!(dtype, set(&writes, &mut result)),
         DType::I32 => numbers!(i32::wrapping_add, i32::wrapping_mul, i32::max, i32::min),
         DType::I64 => numbers!(i64::wrapping_add, i64::wrapping_mul, i64::max, i64::min),
+        DType::F64 => numbers!(f64::plus, f64::times, f64::greater, f64::lesser),
         _ => numbers!(
             |a: f32, b| a + b,
             |a: f32, b| a * b,

@@ -30,7 +30,7 @@ macro_rules! elements {
     ($($type:ty),+) => { $(impl Element for $type {})+ };
 }
 
-elements!(u8, i8, u16, i16, u32, i32, u64, i64, f32);
+elements!(u8, i8, u16, i16, u32, i32, u64, i64, f32, f64);
 
 /// How long a block is expected to be held.
 #[derive(Clone, Copy)]

@@ -4,6 +4,7 @@ use tynx_burn::{Dims, Reduce, Result, Spec};
 
 use super::{Filters, Output, Source, depthwise_rows};
 use crate::kernels::copy::copy;
+use crate::kernels::gemm::Finish;
 use crate::kernels::reduce::reduce;
 use crate::kernels::window::{Stretch, Tap};
 use crate::memory::Block;
@@ -56,6 +57,9 @@ unsafe fn forward_with<V: Simd>(job: &Depthwise, stretch: &Stretch) {
     let mut position = 0;
     // SAFETY: each call stays within the stretch.
     unsafe {
+        if job.channels == 1 && stretch.source_step == 1 && stretch.result_step == 1 {
+            return along_one_channel::<V>(job, stretch);
+        }
         while position + 6 <= stretch.count {
             positions::<V, 6>(job, stretch, position);
             position += 6;
@@ -66,6 +70,35 @@ unsafe fn forward_with<V: Simd>(job: &Depthwise, stretch: &Stretch) {
         }
         if position < stretch.count {
             positions::<V, 1>(job, stretch, position);
+        }
+    }
+}
+
+/// A filter of a sound or a grey image, whose vectors hold positions.
+#[inline(always)]
+unsafe fn along_one_channel<V: Simd>(job: &Depthwise, stretch: &Stretch) {
+    const VECTORS: usize = 4;
+    let Output { start, finish } = job.output;
+    let unbiased = Finish { bias: std::ptr::null(), ..finish };
+    for first in (0..stretch.count).step_by(VECTORS * V::LANES) {
+        // A short group repeats its last vector.
+        let last = (stretch.count - 1) / V::LANES * V::LANES;
+        let places: [usize; VECTORS] = std::array::from_fn(|i| last.min(first + i * V::LANES));
+        // SAFETY: each tap, and the result, has the stretch's positions side by side.
+        unsafe {
+            let bias = if finish.bias.is_null() { 0.0 } else { *finish.bias };
+            let mut sums = [V::splat(bias); VECTORS];
+            for &(offset, tap) in stretch.taps {
+                let weight = V::splat(*job.weights.at(tap as isize));
+                for (sum, at) in sums.iter_mut().zip(places) {
+                    let x = V::load_up_to(job.image.at(offset + at as isize), stretch.count - at);
+                    *sum = x.mul_add(weight, *sum);
+                }
+            }
+            for (sum, at) in sums.into_iter().zip(places) {
+                let (row, left) = (stretch.result + at as isize, stretch.count - at);
+                unbiased.apply(sum, row, 0, left).store_up_to(start.at(row), left);
+            }
         }
     }
 }

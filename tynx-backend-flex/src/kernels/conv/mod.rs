@@ -7,6 +7,7 @@ mod depthwise;
 mod depthwise_rows;
 mod direct;
 mod line;
+mod spreading;
 mod transforms;
 mod winograd;
 
@@ -209,6 +210,11 @@ pub fn conv_input_grad(
     spec: &Spec,
 ) -> Result<Tensor> {
     let (result, output) = new_image(spec, &mut epilogue)?;
+    if spreading::suits(weight, window, groups, &output) {
+        // SAFETY: the result is new, and the shape rule ties the rest.
+        unsafe { spreading::spread(g, weight, window, &result, output)? };
+        return Ok(result);
+    }
     let filters = Filters::new(weight, groups, true)?;
     let forward = Windows::new(&result, &g, &weight.shape()[2..], window);
     let phases: Dims = forward.axes.iter().map(|axis| axis.step.min(axis.size)).collect();

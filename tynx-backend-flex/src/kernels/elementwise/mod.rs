@@ -2,7 +2,8 @@
 
 pub mod bits;
 mod functions;
-pub mod integers;
+mod lanes;
+pub mod numbers;
 mod operand;
 mod series;
 
@@ -261,6 +262,19 @@ vectorized!(unsafe fn store(from: *const f32, to: *mut u8, dtype: DType, len: us
 // Plain loops, which the compiler vectorises for each instruction set.
 #[inline(always)]
 unsafe fn store_with<V: Simd>(from: *const f32, to: *mut u8, dtype: DType, len: usize) {
+    macro_rules! truncate {
+        ($type:ty) => {
+            for i in 0..len {
+                let value = *from.add(i);
+                let outside = if value > 0.0 { <$type>::MAX } else { <$type>::MIN };
+                *to.cast::<$type>().add(i) = match value.abs() < <$type>::MAX as f32 {
+                    true => value.to_int_unchecked(),
+                    false if value.is_nan() => 0,
+                    false => outside,
+                };
+            }
+        };
+    }
     // SAFETY: the caller vouches for `len` elements on each side. The bounds turn NaN into a
     // number, so the unchecked conversion, which unlike `as` vectorises, is in range.
     unsafe {
@@ -285,8 +299,8 @@ unsafe fn store_with<V: Simd>(from: *const f32, to: *mut u8, dtype: DType, len: 
                     *to.cast::<u16>().add(i) = half::to_bf16(*from.add(i))
                 }
             }
-            DType::I32 => (0..len).for_each(|i| *to.cast::<i32>().add(i) = *from.add(i) as i32),
-            DType::I64 => (0..len).for_each(|i| *to.cast::<i64>().add(i) = *from.add(i) as i64),
+            DType::I32 => truncate!(i32),
+            DType::I64 => truncate!(i64),
             _ => unreachable!("a chain does not store {dtype}"),
         }
     }

@@ -13,7 +13,7 @@ import tynx
 from tynx import Tensor
 from tynx.extend.arrays import keep_where, zeros_as
 from tynx.extend.primitives import floor, round_, take, where
-from tynx.extend.sizes import hint
+from tynx.extend.sizes import hint, is_dynamic
 from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import (
     along,
@@ -41,6 +41,7 @@ Transformation = Literal[
 NearestMode = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 Policy = Literal["stretch", "not_larger", "not_smaller"]
 
+_ROUNDS_UP = {"round_prefer_floor": 0.5, "ceil": 0.0}
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 # A scale with a denominator up to this multiplies any real size without rounding in float32.
 _EXACT_DENOMINATOR = 64
@@ -118,14 +119,16 @@ def _repeated(x: Tensor, factors: dict[int, int]) -> Tensor:
 
 
 def _nearest(x: Tensor, change: _Axis, mode: NearestMode) -> Tensor:
-    at = change.host_coordinates().astype(np.float64)
-    if mode == "round_prefer_floor":
-        at = np.ceil(at - 0.5)
-    elif mode == "round_prefer_ceil":
-        at = np.floor(at + 0.5)
+    # A CPU divides exactly as the host does, so there the positions can follow a size that varies.
+    if is_dynamic((change.length, change.count)) and x.device.type == "cpu":
+        at = change.coordinates(tynx.zeros((), dtype=tynx.float32, device=x.device))
     else:
-        at = np.floor(at) if mode == "floor" else np.ceil(at)
-    return take(x, constant(at.clip(0, int(change.length) - 1), x, "int64"), axis=change.axis)
+        at = tynx.from_numpy(change.host_coordinates(), device=x.device)
+    below = floor(at)
+    places, rest = below.long(), at - below
+    if mode != "floor":
+        places = places + (rest >= 0.5 if mode == "round_prefer_ceil" else rest > _ROUNDS_UP[mode])
+    return take(x, clamped(places, 0, change.length - 1), axis=change.axis)
 
 
 def cubic_weights(distance: Tensor, a: float) -> Tensor:
@@ -138,8 +141,14 @@ def cubic_weights(distance: Tensor, a: float) -> Tensor:
 def _interpolated(
     x: Tensor, change: _Axis, cubic: float | None, antialias: bool, exclude_outside: bool
 ) -> Tensor:
-    squeeze = min(change.scale or change.count / change.length, 1) if antialias else 1
-    reach = math.ceil((1 if cubic is None else 2) / squeeze)
+    reach = 1 if cubic is None else 2
+    squeeze: Tensor | float = 1
+    if antialias and change.scale is not None:
+        squeeze = min(change.scale, 1)
+        reach = math.ceil(reach / squeeze)
+    elif antialias and change.count < change.length:
+        squeeze = operand(change.count, x) / operand(change.length, x)
+        reach = int(-(-reach * change.length // change.count))
     centres = change.coordinates(x)
     taps = floor(centres) + constant(np.arange(1 - reach, reach + 1)[:, None], x)
     distances = (taps - centres).abs() * squeeze
