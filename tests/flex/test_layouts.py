@@ -55,10 +55,15 @@ def convolution(random):
     batch, groups, inputs, outputs = ints(random, 1, 3, 2) + ints(random, 1, 19, 2)
     if (kind := random.random()) < 0.25:
         groups, inputs, outputs = inputs, 1, 1
-    elif kind < 0.35:
+    elif kind < 0.3:
+        groups, inputs, outputs, size = 1, 1, 1, (*size[:-1], size[-1] + 90)
+        settings["strides"] = (1,) * len(kernel)
+    elif kind < 0.4:
         kernel, size, groups = (3, 3), ints(random, 8, 24, 2), 1
         settings = window(2, 1, ints(random, 0, 3, 2), ints(random, 0, 3, 2))
         inputs, outputs = ints(random, 40, 90, 2)
+    elif kind < 0.55:
+        groups, inputs = 1, int(random.integers(1, 5))
     settings["groups"] = groups
     xb, x = odd_view(random, batch, groups * inputs, *size)
     wb, w = odd_view(random, groups * outputs, inputs, *kernel)
@@ -105,6 +110,29 @@ def product(random):
     check("matmul", [ab, bb], a.astype(float) @ b)
 
 
+def other_dtypes(random):
+    dtype = random.choice(["uint8", "int32", "int64", "float64"])
+    rows, depth, columns = (int(random.choice([1, 3, 17, 70, 150])) for _ in range(3))
+    a, b = random.integers(-99, 99, (2, 2, rows, depth)).astype(dtype)
+    w = random.integers(-9, 9, (*[2] * random.integers(2), depth, columns)).astype(dtype)
+    k, descending = int(random.integers(1, depth + 1)), bool(random.integers(2))
+    order = np.argsort(-a.astype(float) if descending else a, 2, kind="stable")
+    for primitive, operands, expected, settings in [
+        ("matmul", [a, w], a @ w, {}),
+        ("mul", [a, b[0, 0]], a * b[0, 0], {}),
+        ("lt", [a, b[0, 0, 0]], a < b[0, 0, 0], {}),
+        ("where", [a > 9, a, b[:, :1]], np.where(a > 9, a, b[:, :1]), {}),
+        ("cast", [a], a.astype("float64"), {"dtype": "float64"}),
+        ("sum", [a], a.sum(2, dtype), {"axes": (2,), "keepdims": False}),
+        ("min", [a], a.min(1), {"axes": (1,), "keepdims": False}),
+        ("argmax", [a], a.argmax(2), {"axis": 2}),
+        ("top_k", [a], order[..., :k], {"k": k, "axis": 2, "descending": descending}),
+    ]:
+        buffers = [backend.from_numpy(np.array(x)) for x in operands]
+        got = backend.to_numpy(backend.run(primitive, buffers, settings))
+        np.testing.assert_array_equal(got, expected, primitive, strict=True)
+
+
 def attention(random):
     b, h, m, n, d, e = ints(random, 1, 2, 2) + ints(random, 1, 40, 4)
     shapes = [(b, h, m, d), (b, h, n, d), (b, h, n, e), (b, 1, m, n)]
@@ -127,7 +155,17 @@ def pointwise_and_rows(random):
 
 
 @pytest.mark.parametrize(
-    "case", [convolution, pooling, folding, elimination, product, attention, pointwise_and_rows]
+    "case",
+    [
+        convolution,
+        pooling,
+        folding,
+        elimination,
+        product,
+        other_dtypes,
+        attention,
+        pointwise_and_rows,
+    ],
 )
 def test_any_layout_gives_the_naive_answer(case):
     for seed in range(150):

@@ -78,6 +78,8 @@ OF_ANY_HEIGHT_AND_WIDTH = [
     Node("AveragePool", 21, IMAGE, kernel_shape=[3, 3], pads=[1] * 4),
     Node("Resize", 21, IMAGE, None, f32([1, 1, 2, 2])),
     Node("Resize", 21, IMAGE, None, f32([1, 1, 2, 0.5]), mode="linear"),
+    Node("Resize", 21, IMAGE, None, None, i64([1, 2, 5, 4])),
+    Node("Resize", 21, IMAGE, None, None, i64([1, 2, 5, 4]), nearest_mode="round_prefer_ceil"),
     Node("Pad", 21, IMAGE, i64([0, 0, 2, 1, 0, 0, -1, 3]), mode="reflect"),
     Node("Slice", 21, IMAGE, i64([1, -1]), i64([2**63 - 1, -(2**63)]), i64([2, 3]), i64([2, -1])),
     Node("Reshape", 21, IMAGE, i64([0, 0, -1])),
@@ -91,19 +93,58 @@ OF_ANY_HEIGHT_AND_WIDTH = [
 ]
 
 
-@pytest.mark.parametrize("node", OF_ANY_HEIGHT_AND_WIDTH, ids=str)
-def test_one_trace_serves_every_size(node, monkeypatch):
-    staged = []
-    initialise = Staged.__init__
-    monkeypatch.setattr(
-        Staged, "__init__", lambda self, *a, **k: initialise(self, *a, **k) or staged.append(self)
-    )
+def traces_over(node, shapes, monkeypatch):
+    """How often the node is traced while it gives ONNX Runtime's results for these inputs."""
+    traces, trace = [], Staged._trace
+    monkeypatch.setattr(Staged, "_trace", lambda *given: traces.append(1) or trace(*given))
     model, _ = node.model(1)
     session = tynx.Session(model)
-    for size in [(8, 10), (9, 13), (12, 11), (15, 7)] * 3:
-        feed = {"x0": floats(1, 2, *size)}
+    for shape in shapes:
+        feed = {"x0": floats(*shape)}
         assert_close(session.run(None, feed), run_in_onnx_runtime(model, feed))
-    assert sum(each.trace_count for each in staged) == 1
+    return len(traces)
+
+
+@pytest.mark.parametrize("node", OF_ANY_HEIGHT_AND_WIDTH, ids=str)
+def test_one_trace_serves_every_size(node, monkeypatch):
+    sizes = [(8, 10), (9, 13), (12, 11), (15, 7)] * 3
+    assert traces_over(node, [(1, 2, *size) for size in sizes], monkeypatch) == 1
+
+
+def resize(scales=None, sizes=None, **attributes):
+    return Node("Resize", 21, IMAGE, None, scales, sizes, **attributes)
+
+
+def keeping_aspect(policy):
+    return resize(None, i64([9, 9]), axes=[2, 3], mode="linear", keep_aspect_ratio_policy=policy)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        *(resize(f32([1, 1, scale, 1])) for scale in (0.3, 0.7, 0.9, 1.1)),
+        resize(None, i64([1, 2, 20, 9]), mode="linear", antialias=1),
+        keeping_aspect("not_larger"),
+        keeping_aspect("not_smaller"),
+    ],
+)
+def test_a_few_traces_serve_every_size_of_a_resize(node, monkeypatch):
+    assert traces_over(node, [(1, 2, n, 37) for n in range(21, 101)], monkeypatch) <= 5
+
+
+@pytest.mark.parametrize(
+    ("kind", "gates", "more", "attributes"),
+    [
+        ("LSTM", 4, [], {"clip": 0.7}),
+        ("LSTM", 4, [None, None, None, None, floats(2, 6)], {}),
+        ("GRU", 3, [None, i32([5, 0, 3])], {"activations": ["Sigmoid", "Softsign"] * 2}),
+        ("RNN", 1, [], {"activations": ["Sigmoid"] * 2}),
+    ],
+)
+def test_unusual_cells_are_not_traced_for_each_length(kind, gates, more, attributes, monkeypatch):
+    operands = X, floats(2, 2 * gates, 4), floats(2, 2 * gates, 2), *more
+    node = Node(kind, 21, *operands, hidden_size=2, direction="bidirectional", **attributes)
+    assert traces_over(node, [(n, 3, 4) for n in range(5, 40)], monkeypatch) <= 4
 
 
 LSTM_WEIGHTS = floats(1, 8, 4), floats(1, 8, 2)

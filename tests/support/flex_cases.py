@@ -197,6 +197,7 @@ CONVOLUTIONS = [
     ((1, 1, 40), (1, 1, 5), window(1, 4, 2, dilation=2)),
     ((1, 4, 5, 6, 7), (5, 4, 2, 3, 2), window(3, (1, 2, 1), 1)),
     # Depthwise.
+    ((2, 1, 5, 150), (1, 1, 3, 7), window(2, before=2)),
     ((2, 37, 23, 21), (37, 1, 3, 3), window(2, before=1)),
     ((2, 48, 15, 30), (48, 1, 5, 5), window(2, 2, 1, 2)),
     ((1, 21, 50), (21, 1, 3), window(1, 3, 9, dilation=9)),
@@ -221,12 +222,13 @@ def convolutions():
         check("conv_input_grad", [g, w], dx, size=image[2:], **settings)
         check("conv_weight_grad", [g, x], dw, kernel=filters[2:], **settings)
         for name, source, result in [("conv", x, y), ("conv_input_grad", g, dx)]:
-            add, residual = Builder(), normal(*result.shape)
-            bias = normal(result.shape[1], *[1] * (x.ndim - 2))
-            z = add(name, add.input(source), add.input(w), size=image[2:], **settings)
-            z = add("add", add.input(residual), add("add", z, add.input(bias)))
-            z = add("minimum", add("relu", z), add.constant(6))
-            add.check(z, (result + bias + residual).clip(0, 6), steps=1)
+            residual, bias = normal(*result.shape), normal(result.shape[1], *[1] * (x.ndim - 2))
+            for clamps in (True, False):
+                add, expected = Builder(), result + bias + residual
+                z = add(name, add.input(source), add.input(w), size=image[2:], **settings)
+                z = add("add", add.input(residual), add("add", z, add.input(bias)))
+                z = add("minimum", add("relu", z), add.constant(6)) if clamps else z
+                add.check(z, expected.clip(0, 6) if clamps else expected, steps=1)
 
 
 def pooling():

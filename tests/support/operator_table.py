@@ -73,6 +73,8 @@ def _runs(name, schema, lowering):
     inputs = lowering.signature.inputs
     if inputs and all(each.reads for each in inputs) and name not in ("Range", "ConstantOfShape"):
         return "host"
+    if callable(lowering.eager):
+        return "all, some forms eagerly"
     return "all, eagerly" if lowering.eager else "all"
 
 

@@ -1,6 +1,6 @@
 //! The input's gradient as one product, whose columns are then added where their windows lie.
 //!
-//! This suits a long stride into a few channels, as in an inverse STFT. The stride's phases would
+//! This suits a stride into a few channels, as in an inverse STFT. The stride's phases would
 //! each be a product of their own, with nearly empty vectors.
 
 use tynx_burn::{DType, Result, Spec, Window};
@@ -14,7 +14,7 @@ use crate::threads::parallel_ranges;
 
 pub fn suits(weight: &Tensor, window: &Window, groups: usize, output: &Output) -> bool {
     let phases = window.strides.iter().copied().fold(1, usize::saturating_mul);
-    groups == 1 && weight.shape()[1] < 8 && phases >= 8 && output.finish.clamp.is_none()
+    groups == 1 && weight.shape()[1] < 8 && phases >= 4 && output.finish.clamp.is_none()
 }
 
 /// # Safety

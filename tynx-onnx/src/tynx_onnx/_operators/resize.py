@@ -54,23 +54,28 @@ class _Axis:
     axis: int
     length: int
     count: int
-    scale: float | None
-    """None if only `count` was given."""
+    scale: float | tuple[int, int]
+    """As it was given, or the ratio of two sizes."""
     region: tuple[float, float]
     transformation: Transformation
+
+    def scales_by(self, factor: int) -> bool:
+        scale = self.scale
+        return scale[0] == scale[1] * factor if isinstance(scale, tuple) else scale == factor
 
     @property
     def is_unchanged(self) -> bool:
         return (
-            self.scale in (None, 1)
+            self.scales_by(1)
             and self.region == (0, 1)
             and self.transformation != "tf_half_pixel_for_nn"
             and self.count == self.length
         )
 
-    def sources(self, at: Any, length: Any, count: Any) -> Any:
-        """The input coordinate of each position. Arguments are all tensors, or all arrays."""
-        scale = count / length if self.scale is None else self.scale
+    def sources(self, at: Any, number: Callable[[int], Any]) -> Any:
+        """The input coordinate of each position. `number` makes a size an operand for `at`."""
+        length, count, scale = number(self.length), number(self.count), self.scale
+        scale = number(scale[0]) / number(scale[1]) if isinstance(scale, tuple) else scale
         if self.transformation == "asymmetric":
             return at / scale
         if self.transformation == "tf_half_pixel_for_nn":
@@ -89,20 +94,20 @@ class _Axis:
 
     def coordinates(self, like: Tensor) -> Tensor:
         at = counting(self.count, like).to(like.dtype)
-        found: Tensor = self.sources(at, operand(self.length, like), operand(self.count, like))
+        found: Tensor = self.sources(at, lambda size: operand(size, like))
         return found
 
     def host_coordinates(self) -> Any:
         """On the host in float32, so that ties fall alike on all backends and in ONNX Runtime."""
-        length, count = np.float32(int(self.length)), np.float32(int(self.count))
-        return self.sources(np.arange(count, dtype=np.float32), length, count)
+        at = np.arange(int(self.count), dtype=np.float32)
+        return self.sources(at, lambda size: np.float32(int(size)))
 
     def repeats(self, mode: NearestMode) -> int | None:
         """How often nearest-neighbour resizing repeats each element, if that is all it does."""
         factor = hint(self.count) // hint(self.length)
         plain = (self.transformation, mode) == ("asymmetric", "floor")
         plain |= self.transformation in _CENTRED and mode.startswith("round")
-        if plain and self.scale in (None, factor) and self.count == self.length * factor:
+        if plain and self.scales_by(factor) and self.count == self.length * factor:
             return factor
         return None
 
@@ -120,7 +125,7 @@ def _repeated(x: Tensor, factors: dict[int, int]) -> Tensor:
 
 def _nearest(x: Tensor, change: _Axis, mode: NearestMode) -> Tensor:
     # A CPU divides exactly as the host does, so there the positions can follow a size that varies.
-    if is_dynamic((change.length, change.count)) and x.device.type == "cpu":
+    if is_dynamic((change.length, change.count, change.scale)) and x.device.type == "cpu":
         at = change.coordinates(tynx.zeros((), dtype=tynx.float32, device=x.device))
     else:
         at = tynx.from_numpy(change.host_coordinates(), device=x.device)
@@ -143,12 +148,12 @@ def _interpolated(
 ) -> Tensor:
     reach = 1 if cubic is None else 2
     squeeze: Tensor | float = 1
-    if antialias and change.scale is not None:
+    if antialias and not isinstance(change.scale, tuple):
         squeeze = min(change.scale, 1)
         reach = math.ceil(reach / squeeze)
-    elif antialias and change.count < change.length:
-        squeeze = operand(change.count, x) / operand(change.length, x)
-        reach = int(-(-reach * change.length // change.count))
+    elif antialias and isinstance(change.scale, tuple) and change.scale[0] < change.scale[1]:
+        after, before = change.scale
+        squeeze, reach = operand(after, x) / operand(before, x), int(-(-reach * before // after))
     centres = change.coordinates(x)
     taps = floor(centres) + constant(np.arange(1 - reach, reach + 1)[:, None], x)
     distances = (taps - centres).abs() * squeeze
@@ -172,13 +177,18 @@ def _scaled_length(length: int, scale: float) -> int:
     numerator, denominator = float(scale).as_integer_ratio()
     if denominator <= _EXACT_DENOMINATOR:
         return length * numerator // denominator
+    # ONNX Runtime rounds the product to float32, which lifts one just below a whole number to it.
+    # How far it reaches is the same over each octave, so one trace serves that.
+    octave = 1 << max((hint(length) * numerator // denominator).bit_length() - 1, 0)
+    if octave < 1 << 22 and octave <= length * numerator // denominator < 2 * octave:
+        return (length * numerator + (denominator * octave >> 24)) // denominator
     return int(np.float32(int(length)) * np.float32(scale))
 
 
 def _targets(
     lengths: list[int], scales: list[float] | None, sizes: list[int] | None, policy: Policy
-) -> list[tuple[int, float | None]]:
-    """The new length of each axis, and its scale if that is not just the ratio of the lengths."""
+) -> list[tuple[int, float | tuple[int, int]]]:
+    """The new length of each axis, and its scale."""
     if bool(scales) == bool(sizes):
         raise ValueError(f"expected either scales or sizes, got {scales} and {sizes}")
     if not sizes:
@@ -186,11 +196,14 @@ def _targets(
         expect_length("scales", scales, len(lengths))
         return [(_scaled_length(n, scale), scale) for n, scale in zip(lengths, scales, strict=True)]
     expect_length("sizes", sizes, len(lengths))
+    ratios = list(zip(sizes, lengths, strict=True))
     if policy == "stretch":
-        return [(size, None) for size in sizes]
-    ratios = [size / length for size, length in zip(sizes, lengths, strict=True)]
-    scale = min(ratios) if policy == "not_larger" else max(ratios)
-    return [(int(length * scale + 0.5), scale) for length in lengths]
+        return [(size, (size, length)) for size, length in ratios]
+    after, before = ratios[0]
+    for size, length in ratios[1:]:
+        if (size * before < after * length) == (policy == "not_larger"):
+            after, before = size, length
+    return [((2 * length * after + before) // (2 * before), (after, before)) for length in lengths]
 
 
 @lowers("Resize", since=11)

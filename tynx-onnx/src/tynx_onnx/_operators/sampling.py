@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,8 +14,10 @@ from numpy.typing import NDArray
 import tynx
 from tynx import Tensor
 from tynx.extend.arrays import keep_where, zeros_as
+from tynx.extend.graph import Staged
 from tynx.extend.primitives import add, floor, maximum, round_, take, where
 from tynx.extend.sizes import size_max
+from tynx_onnx._ir.graph import OnnxNode
 from tynx_onnx._operators import reductions
 from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators.common import (
@@ -205,22 +208,21 @@ def deform_conv(
     return y if bias is None else add(y, along(bias, 1, y.ndim))
 
 
-def _region_taps(start: Tensor, extent: Tensor, bins: int, samples: int, size: int) -> list[_Tap]:
-    """Shaped `[regions, bins, samples]`."""
-    steps = np.arange(bins)[:, None] + (np.arange(samples) + 0.5) / samples
-    at = along(start, 0, 3) + constant(steps, start) * along(extent / bins, 0, 3)
+def _region_taps(start: Tensor, extent: Tensor, steps: Tensor, size: int) -> list[_Tap]:
+    """Shaped `[regions, bins, samples]`. `steps` has each sample's place, in bins."""
+    at = along(start, 0, 3) + steps * along(extent / steps.shape[0], 0, 3)
     near = (at >= -1) & (at <= size)
     taps = _linear_taps(clamped(at, 0, size - 1), size)
     return [_Tap(tap.position, keep_where(near, tap.weight)) for tap in taps]
 
 
 def _pooled_regions(
-    pixels: Tensor,
-    size: Sequence[int],
-    image: Tensor,
-    taps: Sequence[list[_Tap]],
-    mode: Literal["avg", "max"],
+    mode: str, pixels: Tensor, image: Tensor, starts: Tensor, extents: Tensor, *steps: Tensor
 ) -> Tensor:
+    """`pixels` is `[n, h, w, c]`."""
+    size = pixels.shape[1:3]
+    taps = [_region_taps(starts[:, a], extents[:, a], steps[a], n) for a, n in enumerate(size)]
+    pixels = reshaped(pixels, math.prod(pixels.shape[:3]), pixels.shape[3])
     rows = [_Tap(*(part[:, :, None, :, None] for part in tap)) for tap in taps[0]]
     columns = [_Tap(*(part[:, None, :, None, :] for part in tap)) for tap in taps[1]]
     corners = _corners(pixels, size, along(image, 0, 5), [rows, columns])
@@ -230,8 +232,15 @@ def _pooled_regions(
     return reductions.greatest(tynx.stack(list(corners)), (0, 4, 5), False)
 
 
-def _goes_in_steps(attributes: Mapping[str, Any]) -> bool:
-    return attributes.get("sampling_ratio") not in _FEW_SAMPLES
+@functools.cache
+def _staged_pooling(mode: str) -> Staged:
+    """`_pooled_regions`, traced once for any images, regions and numbers of samples."""
+    dynamic = [dict(enumerate("nhwc")), *[{0: "regions"}] * 3, {1: "down"}, {1: "across"}]
+    return Staged(lambda *operands: _pooled_regions(mode, *operands), dynamic, frozen=True)
+
+
+def _goes_in_steps(node: OnnxNode) -> bool:
+    return node.attributes.get("sampling_ratio") not in _FEW_SAMPLES
 
 
 @lowers("RoiAlign", since=16, eager=_goes_in_steps)
@@ -259,17 +268,20 @@ def roi_align(
     boxes = (as_float(rois) * spatial_scale - (0.5 if centred else 0.0)).flip(1)
     starts, extents = boxes[:, 2:], boxes[:, :2] - boxes[:, 2:]
     extents = extents if centred else maximum(extents, operand(1, extents))
-    pixels, size = _pixels(as_float(x)), x.shape[2:]
+    pixels = moved(as_float(x), 1, 3)
 
-    def pooled(chosen: Tensor | slice, grid: Sequence[int]) -> Tensor:
-        taps = [
-            _region_taps(starts[chosen, a], extents[chosen, a], bins[a], grid[a], length)
-            for a, length in enumerate(size)
+    def steps(grid: Sequence[int]) -> list[Tensor]:
+        pairs = zip(bins, grid, strict=True)
+        return [
+            constant(np.arange(n)[:, None] + (np.arange(k) + 0.5) / k, starts) for n, k in pairs
         ]
-        return _pooled_regions(pixels, size, batch_indices[chosen], taps, mode)
 
+    regions = batch_indices, starts, extents
     if sampling_ratio in _FEW_SAMPLES:
-        return permuted(pooled(slice(None), [sampling_ratio] * 2), 0, 3, 1, 2).to(x.dtype)
+        pooled = _pooled_regions(mode, pixels, *regions, *steps([sampling_ratio] * 2))
+        return permuted(pooled, 0, 3, 1, 2).to(x.dtype)
+    # Laid out once, for all the steps.
+    pixels = reshaped(reshaped(pixels, pixels.numel()), *pixels.shape)
     grids: NDArray[Any] = np.full(extents.shape, sampling_ratio)
     if sampling_ratio <= 0:
         grids = np.ceil(np.nan_to_num(extents.detach().numpy()) / np.array(bins, np.float32))
@@ -285,7 +297,9 @@ def roi_align(
             continue
         step = max(_ELEMENTS_AT_ONCE // max(math.prod((*grid, *bins, x.shape[1])), 1), 1)
         for first in range(0, len(members), step):
-            parts.append(pooled(constant(members[first : first + step], x, "int64"), grid))
+            chosen = constant(members[first : first + step], x, "int64")
+            own = (take(each, chosen, axis=0) for each in regions)
+            parts.append(_staged_pooling(mode)(pixels, *own, *steps(grid)))
     restored = constant(np.argsort(np.concatenate(order)), x, "int64")
     return permuted(take(tynx.cat(parts), restored, axis=0), 0, 3, 1, 2).to(x.dtype)
 

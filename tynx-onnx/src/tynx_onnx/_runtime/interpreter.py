@@ -109,7 +109,7 @@ class OperatorInstruction(Instruction):
         self._may_widen = widens and not lowering.by_user and half_precision.is_arithmetic(node)
         self.call = Call(lowering, node)
         self.reads, self._is_by_user = self.call.reads, lowering.by_user
-        self.eager = lowering.eager(node.attributes) if callable(lowering.eager) else lowering.eager
+        self.eager = lowering.eager(node) if callable(lowering.eager) else lowering.eager
         rule = None if node.domain or lowering.by_user else shape_arithmetic.RULES.get(node.op_type)
         on_host = Call(rule, node) if rule else None
         self._on_host = None if on_host is None or on_host.problems else on_host

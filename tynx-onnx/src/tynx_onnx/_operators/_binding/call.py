@@ -118,14 +118,17 @@ class Call:
 
     def _move_strings(self, values: list[Value], dtype: str, device: str) -> tuple[Value, ...]:
         """Run on the strings' numbers in a table, and look the results up again."""
-        table = {"": 0}
-        numbered = list(values)
+        table: dict[str, int] = {}
+        numbered, texts = list(values), np.array([""], object)
         for index, value in enumerate(values):
             if self._is_moved(index, value, dtype):
                 strings = as_array(value)
-                numbers = [table.setdefault(text, len(table)) for text in strings.flat]
-                numbered[index] = Known(np.array(numbers, np.int64).reshape(strings.shape))
-        texts = np.array(list(table), object)
+                numbers = np.arange(len(texts), len(texts) + strings.size, dtype=np.int64)
+                if self.node.op_type == "Equal":
+                    firsts = map(table.setdefault, strings.ravel().tolist(), numbers.tolist())
+                    numbers = np.fromiter(firsts, np.int64, strings.size)
+                numbered[index] = Known(numbers.reshape(strings.shape), "int64")
+                texts = np.concatenate([texts, strings.ravel()])
         return tuple(
             Known(texts[result.numpy().reshape(-1)].reshape(result.shape), dtype)
             if isinstance(result, Tensor) and result.dtype == "int64"

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
+from tynx_onnx._ir.graph import OnnxNode
 from tynx_onnx._operators._binding.signature import Signature
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -22,7 +23,7 @@ class Lowering:
     since: int = 1
     until: int | None = None
     gradient: bool | tuple[int, ...] = True
-    eager: bool | Callable[[Mapping[str, Any]], bool] = False
+    eager: bool | Callable[[OnnxNode], bool] = False
     moves: bool = False
     ignores: Collection[str] = ()
     by_user: bool = False
@@ -58,7 +59,7 @@ def lowers(
     since: int = 1,
     until: int | None = None,
     gradient: bool | tuple[int, ...] = True,
-    eager: bool | Callable[[Mapping[str, Any]], bool] = False,
+    eager: bool | Callable[[OnnxNode], bool] = False,
     moves: bool = False,
     ignores: Collection[str] = (),
 ) -> Callable[[_Function], _Function]:
@@ -66,7 +67,7 @@ def lowers(
 
     - `gradient`: False if none passes through it, or the positions of the inputs that get one.
     - `eager`: its results' shapes depend on its inputs' values, so it runs outside any capture.
-      A function of the attributes says for which nodes that holds.
+      A function says for which nodes that holds.
     - `moves`: it only rearranges or compares elements, so it also serves strings and narrow types.
     - `ignores`: attributes that cannot change its result.
     """
