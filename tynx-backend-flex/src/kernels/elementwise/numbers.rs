@@ -101,9 +101,11 @@ unsafe fn run_blocks<L: Lane>(job: &Job, range: Range<usize>) {
             *values = &block[..len];
         }
         let (to, is_direct) = (out.at((start * dtype.size()) as isize), L::is(*dtype));
-        // SAFETY: the caller vouches for this part of the result.
-        let results =
-            if is_direct { unsafe { SyncPtr(to.cast()).slice(0, len) } } else { &mut held[..len] };
+        let results = match is_direct {
+            // SAFETY: the caller vouches for this part of the result.
+            true => unsafe { SyncPtr(to.cast()).slice(0, len) },
+            false => &mut held[..len],
+        };
         if let Err(error) = L::compute(op, operands[operands.len() - 1].dtype, values, results) {
             failure.get_or_init(|| error);
             return;

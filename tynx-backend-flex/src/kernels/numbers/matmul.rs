@@ -83,7 +83,6 @@ unsafe fn run_tasks<T: Number>(product: &Product, tasks: Range<usize>) {
 }
 
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "the indices name registers")]
 fn tile<T: Number>(a: [&[T]; TILE_ROWS], panel: &[[T; WIDTH]]) -> [[T; WIDTH]; TILE_ROWS] {
     let mut sums = [[T::ZERO; WIDTH]; TILE_ROWS];
     for (k, b) in panel.iter().enumerate() {
