@@ -148,6 +148,7 @@ def _elementwise() -> None:
     add("BitShift", 128, lambda n: [codes(n, 768), scalar(4, np.uint8)], direction="RIGHT")
     add("Cast", 128, lambda n: [integers(2, n, 768)], to=1)
     add("Cast", 128, lambda n: [rows(n)], to=10, variant="to float16")
+    add("Max Mul", 128, lambda n: [rows(n).astype("f8"), other(n).astype("f8")], variant="float64")
     add("BitCast", 128, lambda n: [rows(n)], to=6, opset=26)
 
 
@@ -158,6 +159,7 @@ def _reductions() -> None:
         128,
         lambda n: [rows(n), ints(2)],
     )
+    add("ReduceSum", 128, lambda n: [rows(n).astype("f8"), ints(2)], variant="float64")
     add("ReduceLogSum ReduceProd", 128, lambda n: [1 + rows(n) / 99, ints(2)])
     add(
         "ArgMax ArgMin Hardmax LogSoftmax LpNormalization Softmax", 128, lambda n: [rows(n)], axis=2
@@ -264,6 +266,14 @@ def _layers() -> None:
         strides=[2, 2],
         pads=[1] * 4,
     )
+    spectrum = weight(514, 1, 512)
+    add(
+        "ConvTranspose",
+        128,
+        lambda n: [floats(1, 514, n), spectrum],
+        strides=[128],
+        variant="iSTFT",
+    )
     add("DeformConv", 28, lambda n: [image(n), weight(32, 32, 3, 3), image(n, 18)], **window)
     add("AveragePool LpPool MaxPool", 56, lambda n: [image(n)], strides=[2, 2], **window)
     add(
@@ -277,19 +287,23 @@ def _layers() -> None:
     add("Resize", 56, lambda n: [image(n), None, doubled])
     add("Resize", 56, lambda n: [image(n), None, doubled], mode="linear", variant="linear")
     add("Resize", 56, lambda n: [image(n, 8), None, doubled], mode="cubic", variant="cubic")
+    fixed = None, None, ints(1, 3, 224, 224)
+    add("Resize", 480, lambda n: [floats(1, 3, n, 640), *fixed], variant="to a fixed size")
     add("Upsample", 56, lambda n: [image(n), doubled], opset=9)
     add("GridSample", 56, lambda n: [image(n), floats(1, n, 56, 2)])
     add("AffineGrid", 4, lambda n: [floats(n, 2, 3), np.array([n, 3, 56, 56])])
     add("Col2Im", 28, lambda n: [floats(1, 144, 28 * n), np.array([n + 2, 30]), ints(3, 3)])
-    add(
-        "RoiAlign",
-        30,
-        lambda n: [image(56), boxes(n, 48), np.zeros(n, int)],
-        output_height=7,
-        output_width=7,
-        sampling_ratio=2,
-        opset=21,
-    )
+    for samples, variant in ((2, ""), (0, "adaptive")):
+        add(
+            "RoiAlign",
+            30,
+            lambda n: [image(56), boxes(n, 48), np.zeros(n, int)],
+            output_height=7,
+            output_width=7,
+            sampling_ratio=samples,
+            opset=21,
+            variant=variant,
+        )
     add(
         "MaxRoiPool",
         30,
@@ -306,6 +320,14 @@ def _layers() -> None:
     for name, gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4)):
         weights = weight(1, gates * 128, 64), weight(1, gates * 128, 128)
         add(name, 100, lambda n, w=weights: [floats(n, 1, 64), *w], hidden_size=128)  # type: ignore[misc]
+    add(
+        "LSTM",
+        100,
+        lambda n: [floats(n, 1, 64), *weights],
+        hidden_size=128,
+        clip=3.0,
+        variant="clip",
+    )
     add("Attention", 128, lambda n: [floats(1, 12, 128, 64), *floats(2, 1, 12, n, 64)], opset=23)
     add(
         "RotaryEmbedding",

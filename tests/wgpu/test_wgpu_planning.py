@@ -99,8 +99,9 @@ def test_rows_that_threads_hold_and_rows_that_they_read_again(length):
 
 
 @pytest.mark.parametrize("function", [lambda x: x.softmax(1), lambda x: x - x + 1, lambda x: x / x])
-def test_a_value_that_cancels_itself_keeps_a_nan(function):
-    x = on_gpu(np.array([[np.nan], [np.inf], [2]], np.float32))
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_value_that_cancels_itself_keeps_a_nan(function, dtype):
+    x = on_gpu(np.array([[np.nan], [np.inf], [2]], dtype))
     np.testing.assert_array_equal(tynx.compile(function)(x).numpy(), [[np.nan], [np.nan], [1]])
 
 

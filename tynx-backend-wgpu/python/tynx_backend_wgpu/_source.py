@@ -284,11 +284,11 @@ class _Body:
         return [self.let(term.code.format(*self.apart(term, x), memory=memory)) for x in lanes]
 
     def apart(self, term: Term, args: Sequence[str]) -> Sequence[str]:
-        """A driver would fold x - x and x / x, even for a NaN. So one x is times an unknown 1."""
+        """A driver would fold x - x and x / x, even for a NaN. So one x hides behind a choice."""
         cancels = any(x in term.code for x in ("{0} - {1}", "{0} / {1}", "div({0}, {1})"))
         if cancels and len(args) == 2 and args[0] == args[1] and FORMS[term.dtype].kind == "f":
-            one = self.source.constant(words_of(1, term.dtype), term.dtype)
-            return args[0], self.let(f"{args[0]} * {one}")
+            other = self.source.constant(words_of(1, term.dtype), term.dtype)
+            return args[0], self.let(f"select({args[0]}, {other}, {other} < 0.0)")
         return args
 
     def evaluate(self, value: Value) -> list[str]:
