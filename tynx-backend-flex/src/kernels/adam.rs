@@ -60,8 +60,9 @@ pub fn adam(inputs: &[Tensor], donated: &[bool]) -> Result<Buffers<Tensor>> {
         for (slot, position) in [0, 2, 3].into_iter().enumerate() {
             let x = &operands[position];
             let result = if !x.is_dense_in(&order) {
-                // The first step, after which the result is overwritten in place.
-                x.copy_for(Life::Long, &order)?
+                // A caller that gives it up now will have the result overwritten in every later step.
+                let lasts = donated.get(index * OPERANDS + position) == Some(&true);
+                x.copy_for(if lasts { Life::Long } else { Life::Any }, &order)?
             } else if free.get(index * OPERANDS + position) == Some(&true) {
                 x.cache().clear();
                 x.clone()

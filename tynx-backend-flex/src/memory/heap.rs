@@ -55,7 +55,10 @@ pub fn allocate(bytes: usize, life: Life) -> Option<NonNull<u8>> {
 /// `allocate(bytes, life)` must have given `start`, which is not used again.
 pub unsafe fn release(start: NonNull<u8>, bytes: usize, life: Life) {
     let (start, bytes) = (start.addr().get(), bytes.next_multiple_of(ALIGN));
-    HEAPS[life as usize].with(|heap| heap.release(start, bytes));
+    // One heap may fall silent, so the other's releases count for both.
+    if HEAPS[life as usize].with(|heap| heap.release(start, bytes)) {
+        HEAPS.iter().for_each(|heap| heap.with(Heap::sweep));
+    }
 }
 
 impl Region {
@@ -145,12 +148,17 @@ impl Heap {
         Some(start)
     }
 
-    fn release(&mut self, start: usize, bytes: usize) {
+    fn sweep(&mut self) {
+        self.releases = 0;
+        self.merge_spares();
+        self.return_regions(IDLE_LIMIT);
+    }
+
+    /// Says whether a sweep is due.
+    fn release(&mut self, start: usize, bytes: usize) -> bool {
         self.releases += if bytes <= SPARE_BYTES { 1 } else { LARGE_RELEASE };
-        if self.releases >= SWEEP_INTERVAL || self.spares.len() == SPARES {
-            self.releases = 0;
+        if self.spares.len() == SPARES {
             self.merge_spares();
-            self.return_regions(IDLE_LIMIT);
         }
         if bytes <= SPARE_BYTES {
             self.spares.push((bytes, start));
@@ -158,6 +166,7 @@ impl Heap {
             self.merge_spares();
             self.merge(start, bytes);
         }
+        self.releases >= SWEEP_INTERVAL
     }
 
     fn merge(&mut self, mut start: usize, mut bytes: usize) {
@@ -222,7 +231,7 @@ mod tests {
                 assert!(live.iter().all(|&(at, len)| at + len <= start || start + bytes <= at));
                 live.push((start, bytes));
             }
-            live.into_iter().for_each(|(start, bytes)| heap.release(start, bytes));
+            live.into_iter().for_each(|(start, bytes)| _ = heap.release(start, bytes));
             heap.merge_spares();
             assert_eq!(heap.free_by_address.len(), heap.regions.len());
             heap.return_regions(Duration::ZERO);
