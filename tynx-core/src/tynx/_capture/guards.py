@@ -133,16 +133,11 @@ class Guards:
             f"{name(x)}._cell is {name(cell)} and {name(x)}._node is None is {name(x)}._leaf"
             for x, cell in self._plain
         ]
-        for owner, attribute, expected in zip(
-            self._owners, self._names, self._expected, strict=True
-        ):
-            is_ours = attribute in _OWN_ATTRIBUTES
-            found = (
-                f"{name(owner)}.{attribute}"
-                if is_ours
-                else f"getattr({name(owner)}, {name(attribute)})"
-            )
-            terms.append(f"{found} is {name(expected)}")
+        for owner, key, expected in zip(self._owners, self._names, self._expected, strict=True):
+            if key in _OWN_ATTRIBUTES:
+                terms.append(f"{name(owner)}.{key} is {name(expected)}")
+            else:
+                terms.append(f"getattr({name(owner)}, {name(key)}) is {name(expected)}")
         terms += [f"{name(read)}() == {name(expected)}" for read, expected in self.values]
         return source.condition("", terms)
 

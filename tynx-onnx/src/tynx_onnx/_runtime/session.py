@@ -46,7 +46,8 @@ class _Route:
     def __init__(self, runner: Runner) -> None:
         self.runner, self.inputs = runner, runner.graph.inputs
         self.only_input = self.inputs[0] if len(self.inputs) == 1 else None
-        captured = (stage.needs for stage in runner.stages if isinstance(stage, Segment))
+        captured = [stage.needs for stage in runner.stages if isinstance(stage, Segment)]
+        captured += [body.captures for node in runner.graph.nodes for body in node.subgraphs]
         self.on_host = set(self.inputs).difference(*captured, runner.graph.outputs)
         """The inputs that no capture takes."""
         self.ending: tuple[_Route, Ending] | None = None
