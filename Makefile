@@ -65,9 +65,11 @@ test-models: $(PEERS)/tynx.done
 test-libraries-light: $(LIBRARIES)/tynx.done
 	$(LIBRARIES)/$(SCRIPTS)/python -m pytest tests/libraries -k "not heavy and not torch" $(ARGS)
 
+# The older packages that lie over the peers' lack the pytest plugins that those declare.
 test-libraries: $(LIBRARIES)/torch.done
 	$(LIBRARIES)/$(SCRIPTS)/python -m pytest tests/libraries -k "not torch" $(ARGS)
-	$(LIBRARIES_WITH_TORCH) -m pytest tests/libraries/test_programs.py -k torch $(ARGS)
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(LIBRARIES_WITH_TORCH) -m pytest \
+	    tests/libraries/test_programs.py -k torch $(ARGS)
 
 test-wgpu: $(VENV)/test.done $(VENV)/wgpu.done
 	$(CARGO_TEST) --package tynx-backend-wgpu
