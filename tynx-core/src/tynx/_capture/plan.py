@@ -87,10 +87,9 @@ class Plan:
         grads = sorted(capture.grad_writes, key=lambda write: write[1] is None)
         self.grad_count = sum(value is not None for _, value in grads)
         self.writes_argument_grads = any(type(where) is int for where, _ in grads)
-        unread = {where for where, _ in grads if type(where) is not int} - {
-            *dict(capture.grads_found)
-        }
-        self.spent_grads: list[Any] = list(unread) if capture.recomputes else []
+        found = dict(capture.grads_found)
+        unread = [where for where, _ in grads if type(where) is not int and where not in found]
+        self.spent_grads: list[Any] = unread if capture.recomputes else []
         """The leaves whose gradients go before the run: who recomputes is short of memory."""
         cells = self.written_cells
         self.owners: list[Any] = [*cells, *cells, *(where for where, _ in grads)]

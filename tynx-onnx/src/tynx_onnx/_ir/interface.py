@@ -85,22 +85,18 @@ class ValueInfo:
         return ""
 
     def _is_plain(self, given: Any) -> bool:
-        """Whether it is an array of the declared dtype, and tensors have that."""
-        return type(given) is np.ndarray and given.dtype is self._plain_dtype
+        """Whether it is an array of the declared shape and dtype, and tensors have that dtype."""
+        is_typed = type(given) is np.ndarray and given.dtype is self._plain_dtype
+        return is_typed and (not self._has_shape or self._fits(given.shape))
 
     def _accept_on_host(self, given: Any, device: str) -> Value:
         """`_accept`, but an array goes to the backend only once something computes with it."""
-        if self._is_plain(given) and (not self._has_shape or self._fits(given.shape)):
-            return Known(given, self.dtype)
-        return self._accept(given, device)
+        return Known(given, self.dtype) if self._is_plain(given) else self._accept(given, device)
 
     def _accept(self, given: Any, device: str) -> Value:
         """Check what a caller passed, and bring it to the backend."""
-        if self._is_plain(given) and (not self._has_shape or self._fits(given.shape)):
+        if self._is_plain(given):
             return tynx.from_numpy(given, device=device)
-        if self.dtype == "string" and type(given) is np.ndarray and given.dtype == object:
-            self._check("string", given.shape)
-            return self._strings(given)
         if given is None and self._optional:
             return None
         if self.type.startswith("map("):

@@ -355,16 +355,12 @@ def max_roi_pool(
     column, columns = _bins(left, right, pooled_shape[1], width)[:, :, None, :]
     # An empty bin reads a last pixel of zeros, and a short one reads its last position again.
     pixels = tynx.cat([_pixels(x), zeros_as(x, (1, channels))])
-    down, across = (np.arange(n.max(initial=1)).reshape(-1, 1, 1, 1) for n in (rows, columns))
-    lines = (image * height + row + np.minimum(down, rows - 1)) * width
-    at = lines[:, None] + (column + np.minimum(across, columns - 1))
-    at = np.where((rows > 0) & (columns > 0), at, images * height * width)
-    places = constant(at.reshape(len(down) * len(across), *at.shape[2:]), x, "int64")
-    if not (x.requires_grad and tynx.is_grad_enabled()) and places.numel() * channels < 1 << 22:
-        return permuted(take(pixels, places, axis=0).amax(0), 0, 3, 1, 2)
-    # A gradient goes to the first of equal maxima, and memory holds one position of each bin.
-    pooled = take(pixels, places[0], axis=0)
-    for each in places[1:]:
-        found = take(pixels, each, axis=0)
-        pooled = where(found > pooled, found, pooled)
+    pooled = None
+    for down, across in np.ndindex(rows.max(initial=1), columns.max(initial=1)):
+        at = (image * height + row + np.minimum(down, rows - 1)) * width
+        at = at + column + np.minimum(across, columns - 1)
+        at = np.where((rows > 0) & (columns > 0), at, images * height * width)
+        found = take(pixels, constant(at, x, "int64"), axis=0)
+        pooled = found if pooled is None else where(found > pooled, found, pooled)
+    assert pooled is not None
     return permuted(pooled, 0, 3, 1, 2)
