@@ -131,8 +131,11 @@ impl Axis {
         [isize; N]: smallvec::Array<Item = isize>,
     {
         offsets.clear();
-        for (_, offset, len) in self.runs(range) {
-            offsets.extend((0..len).map(|i| offset + i as isize * self.step));
+        offsets.resize(range.len(), 0);
+        for (position, mut offset, len) in self.runs(range) {
+            for entry in &mut offsets[position..position + len] {
+                (*entry, offset) = (offset, offset + self.step);
+            }
         }
     }
 }

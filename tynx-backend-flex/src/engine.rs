@@ -6,6 +6,7 @@ use tynx_burn::{
     Buffers, BurnEngine, DType, Dims, Engine, Graph, Op, Own, Result, Scalar, Settings, Spec, Step,
 };
 
+use crate::kernels::conv::bands::{self, Convolution};
 use crate::kernels::copy::copy;
 use crate::kernels::elementwise::{self, Function, Link, bits};
 use crate::kernels::epilogue::Epilogue;
@@ -15,7 +16,7 @@ use crate::kernels::{
 };
 use crate::kernels::{blend, integer, numbers, ranking, scan, scatter};
 use crate::memory::{self, Block, out_of_memory};
-use crate::plan::{Fused, plan};
+use crate::plan::{Fused, Layer, plan};
 use crate::tensor::{Tensor, dense_strides};
 use crate::threads::{self, parallel_rows};
 use crate::{primitives, simd};
@@ -71,6 +72,28 @@ fn layer(
         }
         _ => product(x, weight, epilogue, spec),
     }
+}
+
+/// Convolutions that each read the one before: in bands, if their sizes suit that.
+fn series(layers: &[Layer], inputs: Buffers<Tensor>) -> Result<Tensor> {
+    let mut operands = inputs.into_iter();
+    let mut next = || operands.next().expect("the plan counts the operands");
+    let (x, mut all) = (next(), Vec::<Convolution>::new());
+    for Layer { op, bias, residual, clamp, .. } in layers {
+        let Op::Conv { window, groups } = op else { unreachable!("only convolutions are joined") };
+        let (weight, bias, residual) = (next(), bias.then(&mut next), residual.then(&mut next));
+        let image = all.last().map_or(&x.spec, |last| &last.result);
+        let result = op.infer(&[image, &weight.spec])?.swap_remove(0);
+        let epilogue = Epilogue { bias, residual, clamp: *clamp, function: None };
+        all.push(Convolution { weight, window, groups: *groups, epilogue, result });
+    }
+    if bands::suit(&x, &all) {
+        return bands::convolve(&x, &mut all);
+    }
+    all.into_iter().try_fold(x, |x, own| match own.result.count() {
+        0 => Tensor::empty(&own.result),
+        _ => conv::conv(x, &own.weight, own.window, own.groups, own.epilogue, &own.result),
+    })
 }
 
 impl Cpu {
@@ -392,6 +415,7 @@ impl Engine for Cpu {
                 )
                 .map(one)
             }
+            Fused::Series(layers) => series(layers, inputs).map(one),
             Fused::Blend(axis) => blend::blend(&inputs, *axis, &outputs[0]).map(one),
             Fused::Adam => adam::adam(&inputs, donated),
         }

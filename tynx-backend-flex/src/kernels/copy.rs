@@ -1,6 +1,7 @@
 //! Copies between any two layouts.
 
 use std::ops::Range;
+use std::slice;
 
 use smallvec::SmallVec;
 
@@ -83,7 +84,7 @@ pub unsafe fn copy_run<T: Copy>(
     unsafe {
         match (from_step, to_step) {
             (1, 1) if len > 4 => from.copy_to_nonoverlapping(to, len),
-            (0, 1) => std::slice::from_raw_parts_mut(to, len).fill(*from),
+            (0, 1) => slice::from_raw_parts_mut(to, len).fill(*from),
             // With a constant step the loop vectorises.
             (2, 1) => (0..len).for_each(|i| *to.add(i) = *from.add(2 * i)),
             _ => (0..len as isize)
@@ -142,6 +143,10 @@ unsafe fn copy_piece<T: Element>(from: *const T, to: *mut T, mut loops: [Dim; 2]
             [rows, (len @ 8.., 2, 1)] if size_of::<T>() == 4 => {
                 return halve(from.cast(), to.cast(), rows, len);
             }
+            // An image's planes of colour, into pixels.
+            [(count, 1, 3), (3, apart, 1)] if size_of::<T>() == 4 => {
+                return mix_three(from.cast(), apart, to.cast(), count);
+            }
             // A loop over a very short row is all overhead.
             [(height, ..), (width @ ..8, ..)] if height > width => loops.reverse(),
             _ => {}
@@ -169,6 +174,21 @@ unsafe fn doubled<V: Simd>(from: *const f32, to: *mut f32, count: usize) {
                 high.store_up_to(to.add(2 * i + V::LANES), left - V::LANES);
             }
         }
+    }
+}
+
+vectorized!(unsafe fn mix_three(from: *const f32, apart: isize, to: *mut f32, count: usize) = three_mixed);
+
+/// Writes the elements of three rows in turn. LLVM makes shuffles of the loop.
+#[inline(always)]
+unsafe fn three_mixed<V: Simd>(from: *const f32, apart: isize, to: *mut f32, count: usize) {
+    // SAFETY: the caller vouches for three rows of `count`, and for as many elements to write.
+    let ([a, b, c], pixels) = unsafe {
+        let rows = [0, 1, 2].map(|row| slice::from_raw_parts(from.offset(row * apart), count));
+        (rows, slice::from_raw_parts_mut(to.cast::<[f32; 3]>(), count))
+    };
+    for (i, pixel) in pixels.iter_mut().enumerate() {
+        *pixel = [a[i], b[i], c[i]];
     }
 }
 

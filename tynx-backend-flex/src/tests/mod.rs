@@ -1,5 +1,6 @@
 //! Views, the pool, the packed cache and the kernels, against naive versions on seeded random cases.
 
+mod bands;
 mod kernels;
 mod packing;
 mod quantized;

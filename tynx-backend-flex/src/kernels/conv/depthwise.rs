@@ -1,5 +1,7 @@
 //! Correlation with one filter for each channel, vectorised over channels.
 
+use std::sync::Arc;
+
 use tynx_burn::{Dims, Reduce, Result, Spec};
 
 use super::{Filters, Output, Source, depthwise_rows};
@@ -21,17 +23,22 @@ pub struct Depthwise {
     pub output: Output,
 }
 
-/// # Safety
-/// As for [`super::correlate`], and the source's channels must be contiguous.
-pub unsafe fn correlate(source: &Source, filters: &Filters, output: Output) -> Result<()> {
-    let (view, windows, channels) = (&filters.view, &source.windows, filters.groups());
-    let weights = filters.packed(Form::Depthwise, 0, || {
+pub fn packed(filters: &Filters) -> Result<Arc<Block>> {
+    let view = &filters.view;
+    filters.packed(Form::Depthwise, 0, || {
         let block = Block::floats(view.spec.count())?;
         let order: Dims = (1..view.rank()).chain([0]).collect();
         // SAFETY: the strides are dense, and the new block has as many elements.
         unsafe { copy(view, block.ptr(), &dense_strides(view.shape(), order.into_iter())) };
         Ok(block)
-    })?;
+    })
+}
+
+/// # Safety
+/// As for [`super::correlate`]. The source's channels must be contiguous, and `weights` the
+/// [`packed`] filters.
+pub unsafe fn correlate(source: &Source, filters: &Filters, weights: &Block, output: Output) {
+    let (windows, channels) = (&source.windows, filters.groups());
     let job = Depthwise {
         channels,
         image: SyncPtr(source.image.ptr()),
@@ -40,14 +47,12 @@ pub unsafe fn correlate(source: &Source, filters: &Filters, output: Output) -> R
     };
     if depthwise_rows::fits(windows, channels) {
         // SAFETY: the caller's promises are passed on.
-        unsafe { depthwise_rows::correlate(&job, windows) };
-        return Ok(());
+        return unsafe { depthwise_rows::correlate(&job, windows) };
     }
     parallel_ranges(windows.positions(), channels.max(16) * windows.taps() / 3, |positions| {
         // SAFETY: the taps lie in the image, and no other task has these positions.
         windows.for_each(positions, |stretch| unsafe { forward(&job, stretch) });
     });
-    Ok(())
 }
 
 vectorized!(unsafe fn forward(job: &Depthwise, stretch: &Stretch) = forward_with);

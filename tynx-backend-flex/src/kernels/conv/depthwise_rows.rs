@@ -46,23 +46,26 @@ pub unsafe fn correlate(job: &Depthwise, windows: &Windows) {
     parallel_ranges(rows.positions() * blocks, cost, |range| {
         let mut zeros = Scratch::new(job.channels);
         zeros.fill(0.0);
+        let padding = zeros.as_ptr();
         let (mut table, mut row) = (SmallVec::<[_; 128]>::new(), range.start / blocks);
         rows.for_each(row..range.end.div_ceil(blocks), |&Stretch { taps, result, .. }| {
             let own =
                 range.start.saturating_sub(row * blocks)..blocks.min(range.end - row * blocks);
-            table.resize(taps.len() * (1 + pixels), zeros.as_ptr());
+            table.resize(taps.len() * (1 + pixels), padding);
             for wanted in own.map(|block| block * len) {
                 let first = wanted.min(last.count - len);
                 let left = last.origin + (first * last.step) as isize;
+                let inside = (-left).clamp(0, pixels as isize) as usize
+                    ..(last.size as isize - left).clamp(0, pixels as isize) as usize;
                 for (&(offset, tap), entries) in taps.iter().zip(table.chunks_exact_mut(1 + pixels))
                 {
                     entries[0] = job.weights.at((tap * last.kernel * job.channels) as isize);
-                    for (column, entry) in (left..).zip(&mut entries[1..]) {
-                        *entry = match (0..last.size as isize).contains(&column) {
-                            true => job.image.at(offset + column * last.source_stride),
-                            false => zeros.as_ptr(),
-                        };
+                    let (entries, mut at) = (&mut entries[1..], offset + left * last.source_stride);
+                    for entry in entries.iter_mut() {
+                        (*entry, at) = (job.image.at(at), at + last.source_stride);
                     }
+                    entries[..inside.start].fill(padding);
+                    entries[inside.end..].fill(padding);
                 }
                 let result = result + first as isize * last.result_stride;
                 let block = Block { table: &table, result, skipped: wanted - first };

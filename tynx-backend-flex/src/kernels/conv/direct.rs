@@ -1,11 +1,14 @@
 //! Correlation as one matrix product, whose first operand is the patches of a padded image.
 
+use std::sync::Arc;
+
 use tynx_burn::Result;
 
 use super::{Filters, Output, Source};
 use crate::axis::Axis;
 use crate::kernels::gemm::{Product, Stack};
 use crate::kernels::window::Windows;
+use crate::memory::Block;
 use crate::packed::Form;
 use crate::tensor::Tensor;
 use crate::threads::SyncPtr;
@@ -45,27 +48,39 @@ fn pixels(start: SyncPtr<f32>, windows: &Windows, groups: usize, outputs: usize)
     }
 }
 
+/// The filters as panels, if they are worth keeping.
+pub fn kept(filters: &Filters) -> Result<Option<Arc<Block>>> {
+    filters.view.packed_instead(
+        &[Form::Filters as isize],
+        // SAFETY: the stack walks the indices of `view`.
+        |view| unsafe { weights(view, view.ptr()).pack() },
+        // SAFETY: likewise, and this `view` is new and dense.
+        |panels, view| unsafe { weights(view, view.ptr()).unpack(panels) },
+    )
+}
+
+/// The [`kept`] panels, or else new ones.
+pub fn packed(filters: &Filters) -> Result<Arc<Block>> {
+    let view = &filters.view;
+    // SAFETY: the stack walks the indices of `view`.
+    kept(filters)?.map_or_else(|| unsafe { weights(view, view.ptr()).pack() }.map(Arc::new), Ok)
+}
+
 /// # Safety
-/// As for [`super::correlate`], and `source` must be padded.
-pub unsafe fn correlate(source: &Source, filters: &Filters, output: Output) -> Result<()> {
+/// As for [`super::correlate`]. `source` must be padded, and `packed` the panels of `filters`.
+pub unsafe fn correlate(
+    source: &Source,
+    filters: &Filters,
+    packed: Option<&Block>,
+    output: Output,
+) -> Result<()> {
     let (a, view) = (patches(source, filters), &filters.view);
     let c = pixels(output.start, &source.windows, filters.groups(), filters.outputs());
     // SAFETY: with the padding every tap lies in the image, and the caller vouches for the output.
     unsafe {
-        let packed = view.packed_instead(
-            &[Form::Filters as isize],
-            |view| weights(view, view.ptr()).pack(),
-            |panels, view| weights(view, view.ptr()).unpack(panels),
-        )?;
         let b = weights(view, if packed.is_some() { std::ptr::null_mut() } else { view.ptr() });
         let product = Product::new(&a, &b, &c);
-        Product {
-            packed: packed.as_deref(),
-            finish: output.finish,
-            bias_step: filters.outputs(),
-            ..product
-        }
-        .run()
+        Product { packed, finish: output.finish, bias_step: filters.outputs(), ..product }.run()
     }
 }
 

@@ -3,6 +3,7 @@
 //! The forward pass and the input's gradient are both correlations of an image with filters. Each
 //! runs as a depthwise loop, as Winograd's algorithm, or as a product that reads patches in place.
 
+pub mod bands;
 mod depthwise;
 mod depthwise_rows;
 mod direct;
@@ -136,7 +137,8 @@ unsafe fn correlate(mut source: Source, filters: &Filters, output: Output) -> Re
     unsafe {
         if filters.is_depthwise() {
             source.make_channels_contiguous()?;
-            depthwise::correlate(&source, filters, output)
+            depthwise::correlate(&source, filters, &*depthwise::packed(filters)?, output);
+            Ok(())
         } else if let Some(tile) =
             winograd::choose(&source.windows, filters, filters.view.cache().is_stable())
         {
@@ -147,7 +149,7 @@ unsafe fn correlate(mut source: Source, filters: &Filters, output: Output) -> Re
             line::correlate(&source, filters, output)
         } else {
             source.pad()?;
-            direct::correlate(&source, filters, output)
+            direct::correlate(&source, filters, direct::kept(filters)?.as_deref(), output)
         }
     }
 }

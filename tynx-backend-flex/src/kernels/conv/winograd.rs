@@ -40,11 +40,18 @@ fn spaced(len: usize) -> usize {
     (len.div_ceil(16) | 1) * 16
 }
 
+/// With fewer, the transforms cost more than they save.
+pub const MIN_CHANNELS: usize = 16;
+
 /// The tile that should be fastest, if any beats the direct product.
 pub fn choose(windows: &Windows, filters: &Filters, prepacked: bool) -> Option<Tile> {
     let fits = windows.axes.iter().all(|axis| (axis.kernel, axis.step, axis.dilation) == (3, 1, 1));
     let (inputs, outputs) = (filters.inputs() as f64, filters.outputs() as f64);
-    if !fits || windows.axes.len() != 2 || filters.groups() > 1 || inputs.min(outputs) < 16.0 {
+    if !fits
+        || windows.axes.len() != 2
+        || filters.groups() > 1
+        || filters.inputs().min(filters.outputs()) < MIN_CHANNELS
+    {
         return None;
     }
     // Costs are in multiply-adds. Fetching a weight takes as long as using it this many times:

@@ -2,6 +2,8 @@
 //!
 //! It compares extents, not sizes, so a plan holds for whatever sizes are bound later.
 
+mod series;
+
 use smallvec::SmallVec;
 use tynx_burn::{Binary, DType, Extent, Graph, Kernel, Node, Op, Scalar, Step, Unary, Values};
 
@@ -14,6 +16,8 @@ pub enum Fused {
     Chain(Vec<Link>),
     /// A product or a convolution. Its two operands are followed by the bias and the residual.
     Layer(Layer),
+    /// Convolutions that each read the one before. After the image come the other operands of each.
+    Series(Vec<Layer>),
     /// A sum of weighted `take`s along this axis. After the tensor come indices and weights in turn.
     Blend(usize),
     /// Several `adam_update`s, with their operands and results in turn.
@@ -26,6 +30,12 @@ pub struct Layer {
     pub residual: bool,
     pub clamp: Option<(f32, f32)>,
     pub function: Option<Function>,
+}
+
+impl Layer {
+    fn bare(op: Op, operands: usize) -> Self {
+        Self { op, bias: operands == 3, residual: false, clamp: None, function: None }
+    }
 }
 
 /// Who reads a value.
@@ -54,11 +64,10 @@ pub fn plan(graph: &Graph<Tensor>) -> Vec<Step<Fused>> {
     (0..graph.nodes.len()).for_each(|index| planner.fuse_blend(index));
     (0..graph.nodes.len()).rev().for_each(|index| planner.fuse_chain(index));
     let steps = planner.steps.into_iter().zip(planner.taken).zip(&graph.nodes).enumerate();
-    steps
-        .filter_map(
-            |(index, ((step, taken), node))| if taken { step } else { Some(Step::of(index, node)) },
-        )
-        .collect()
+    let steps = steps.filter_map(
+        |(index, ((step, taken), node))| if taken { step } else { Some(Step::of(index, node)) },
+    );
+    series::join(graph, steps.collect())
 }
 
 impl<'a> Planner<'a> {
@@ -181,13 +190,7 @@ impl<'a> Planner<'a> {
                     .all(|i| shape[i] == if i == axis { channels } else { Extent::Fixed(1) })
             })
         };
-        let mut layer = Layer {
-            op: node.op.clone(),
-            bias: node.inputs.len() == 3,
-            residual: false,
-            clamp: None,
-            function: None,
-        };
+        let mut layer = Layer::bare(node.op.clone(), node.inputs.len());
         let (mut members, mut inputs) = (vec![first], node.inputs.clone());
         while let Some(index) = self.sole_reader(result).filter(|_| layer.function.is_none()) {
             let reader = &nodes[index];
