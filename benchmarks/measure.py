@@ -163,7 +163,8 @@ def _status_bytes(field: str) -> int:
 
 def compile_packages() -> None:
     """Installing compiles a package to bytecode, but an editable install may have none."""
-    for spec in filter(None, map(importlib.util.find_spec, ("tynx", "tynx_onnx", "tynx_rl"))):
+    packages = "tynx", "tynx_onnx", "tynx_rl", "tynx_backend_numpy"
+    for spec in filter(None, map(importlib.util.find_spec, packages)):
         for folder in spec.submodule_search_locations or ():
             compileall.compile_dir(folder, quiet=1)
 

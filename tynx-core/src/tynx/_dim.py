@@ -20,6 +20,8 @@ import numpy as np
 _Term: TypeAlias = tuple[str, ...]
 _Polynomial: TypeAlias = dict[_Term, int]
 
+_INTEGERS, _FLOATS = (int, np.integer), (float, np.floating)
+
 
 class SizeScope:
     """The symbols of one trace, and the conditions that the trace has assumed of them."""
@@ -52,7 +54,9 @@ class SizeScope:
 
 def _comparison(symbol: str, test: Callable[[Any, Any], bool]) -> Callable[[Dim, Any], Any]:
     def compare(self: Dim, other: Any) -> Any:
-        if isinstance(other, float | np.floating):
+        if type(other) is Dim and other.scope is self.scope and other.source == self.source:
+            return test(0, 0)
+        if isinstance(other, _FLOATS):
             if not np.isfinite(other):
                 return test(self.hint, other)
             return self._assume(f"{self.source} {symbol} {float(other)!r}", test(self.hint, other))
@@ -77,7 +81,7 @@ def _arithmetic(
     def combine(left: Any, right: Any, other: Any) -> Any:
         if exact is not None and _is_integer(other):
             return exact(left, right)
-        if _is_integer(other) or isinstance(other, float | np.floating):
+        if _is_integer(other) or isinstance(other, _FLOATS):
             return plain(*(int(x) if type(x) is Dim else x for x in (left, right)))
         return NotImplemented
 
@@ -85,6 +89,8 @@ def _arithmetic(
 
 
 def _add(left: Any, right: Any, sign: int = 1) -> int:
+    if type(right) is int and right == 0:
+        return cast(int, left)
     terms = dict(_terms(left))
     for term, weight in _terms(right).items():
         terms[term] = terms.get(term, 0) + sign * weight
@@ -92,6 +98,9 @@ def _add(left: Any, right: Any, sign: int = 1) -> int:
 
 
 def _multiply(left: Any, right: Any) -> int:
+    for factor, other in (left, right), (right, left):
+        if type(factor) is int and factor == 1:
+            return cast(int, other)
     terms: _Polynomial = {}
     for first, first_weight in _terms(left).items():
         for second, second_weight in _terms(right).items():
@@ -187,7 +196,7 @@ class Dim:
 
 
 def _is_integer(value: object) -> bool:
-    return isinstance(value, int | np.integer)
+    return isinstance(value, _INTEGERS)
 
 
 def _terms(size: Any) -> _Polynomial:
@@ -209,9 +218,14 @@ def _make(terms: _Polynomial, value: int, scope: SizeScope) -> int:
 
 
 def _source(terms: _Polynomial) -> str:
+    return _source_of(tuple(terms.items()))
+
+
+@lru_cache(maxsize=4096)
+def _source_of(terms: tuple[tuple[_Term, int], ...]) -> str:
     return " + ".join(
         " * ".join(term if weight == 1 and term else (str(weight), *term))
-        for term, weight in sorted(terms.items(), reverse=True)
+        for term, weight in sorted(terms, reverse=True)
     )
 
 
