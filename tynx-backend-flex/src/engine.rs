@@ -79,12 +79,12 @@ fn series(layers: &[Layer], inputs: Buffers<Tensor>) -> Result<Tensor> {
     let mut operands = inputs.into_iter();
     let mut next = || operands.next().expect("the plan counts the operands");
     let (x, mut all) = (next(), Vec::<Convolution>::new());
-    for Layer { op, bias, residual, clamp, .. } in layers {
+    for Layer { op, bias, residual, activation, .. } in layers {
         let Op::Conv { window, groups } = op else { unreachable!("only convolutions are joined") };
         let (weight, bias, residual) = (next(), bias.then(&mut next), residual.then(&mut next));
         let image = all.last().map_or(&x.spec, |last| &last.result);
         let result = op.infer(&[image, &weight.spec])?.swap_remove(0);
-        let epilogue = Epilogue { bias, residual, clamp: *clamp, function: None };
+        let epilogue = Epilogue { bias, residual, activation: *activation, function: None };
         all.push(Convolution { weight, window, groups: *groups, epilogue, result });
     }
     if bands::suit(&x, &all) {
@@ -402,7 +402,7 @@ impl Engine for Cpu {
             Fused::Chain(links) => elementwise::run(links, &mut inputs, &outputs[0]).map(one),
             Fused::Layer(fused) => {
                 let epilogue = Epilogue {
-                    clamp: fused.clamp,
+                    activation: fused.activation,
                     function: fused.function,
                     ..Epilogue::default()
                 };

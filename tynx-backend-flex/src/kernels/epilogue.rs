@@ -6,6 +6,7 @@ use tynx_burn::Result;
 
 use super::elementwise::Function;
 use super::gemm::Finish;
+use super::gemm::activation::Activation;
 use crate::tensor::Tensor;
 
 /// The parts apply in the order of the fields.
@@ -15,7 +16,7 @@ pub struct Epilogue {
     pub bias: Option<Tensor>,
     /// As many elements as the result, in its shape.
     pub residual: Option<Tensor>,
-    pub clamp: Option<(f32, f32)>,
+    pub activation: Activation,
     /// Only matrix products take one.
     pub function: Option<Function>,
 }
@@ -32,6 +33,10 @@ impl Epilogue {
         }
         let start =
             |x: &Option<Tensor>| x.as_ref().map_or(ptr::null(), |x| x.ptr::<f32>().cast_const());
-        Ok(Finish { bias: start(&self.bias), residual: start(&self.residual), clamp: self.clamp })
+        Ok(Finish {
+            bias: start(&self.bias),
+            residual: start(&self.residual),
+            activation: self.activation,
+        })
     }
 }

@@ -2,12 +2,14 @@
 //!
 //! It compares extents, not sizes, so a plan holds for whatever sizes are bound later.
 
+mod layers;
 mod series;
 
 use smallvec::SmallVec;
-use tynx_burn::{Binary, DType, Extent, Graph, Kernel, Node, Op, Scalar, Step, Unary, Values};
+use tynx_burn::{Binary, DType, Extent, Graph, Kernel, Node, Op, Scalar, Step, Values};
 
-use crate::kernels::bfloat;
+pub use layers::Layer;
+
 use crate::kernels::elementwise::{Function, Link, MAX_SLOTS, bits, is_held};
 use crate::tensor::Tensor;
 
@@ -22,20 +24,6 @@ pub enum Fused {
     Blend(usize),
     /// Several `adam_update`s, with their operands and results in turn.
     Adam,
-}
-
-pub struct Layer {
-    pub op: Op,
-    pub bias: bool,
-    pub residual: bool,
-    pub clamp: Option<(f32, f32)>,
-    pub function: Option<Function>,
-}
-
-impl Layer {
-    fn bare(op: Op, operands: usize) -> Self {
-        Self { op, bias: operands == 3, residual: false, clamp: None, function: None }
-    }
 }
 
 /// Who reads a value.
@@ -167,71 +155,6 @@ impl<'a> Planner<'a> {
         let keeps =
             self.is_alike(node.outputs[0], value) || node.op == Op::Cast { dtype: DType::F32 };
         (keeps && self.is_free(index)).then_some(index)
-    }
-
-    fn fuse_layer(&mut self, first: usize) {
-        let Graph { nodes, values, .. } = self.graph;
-        let (node, mut result) = (&nodes[first], nodes[first].outputs[0]);
-        let spec = &values[result];
-        let channel_axis = match node.op {
-            Op::Matmul => spec.rank() - 1,
-            Op::Conv { .. } | Op::ConvInputGrad { .. } => 1,
-            _ => return,
-        };
-        let is_narrow = node.op == Op::Matmul && bfloat::takes(spec.dtype);
-        if !(spec.dtype == DType::F32 || is_narrow) || !self.is_free(first) {
-            return;
-        }
-        let channels = self.graph.extents(result)[channel_axis];
-        let is_per_channel = |shape: &[Extent]| {
-            let own = (channel_axis + shape.len()).checked_sub(spec.rank());
-            own.is_some_and(|axis| {
-                (0..shape.len())
-                    .all(|i| shape[i] == if i == axis { channels } else { Extent::Fixed(1) })
-            })
-        };
-        let mut layer = Layer::bare(node.op.clone(), node.inputs.len());
-        let (mut members, mut inputs) = (vec![first], node.inputs.clone());
-        while let Some(index) = self.sole_reader(result).filter(|_| layer.function.is_none()) {
-            let reader = &nodes[index];
-            let other = reader.inputs.iter().copied().find(|&value| value != result);
-            let bound = other.and_then(|value| self.scalars[value]).filter(|bound| !bound.is_nan());
-            let (low, high) = layer.clamp.unwrap_or((f32::NEG_INFINITY, f32::INFINITY));
-            let adds = layer.clamp.is_none() && !layer.residual;
-            match (&reader.op, other, bound) {
-                (Op::Binary(Binary::Add), Some(other), _)
-                    if adds && !layer.bias && is_per_channel(&self.graph.extents(other)) =>
-                {
-                    layer.bias = true;
-                    inputs.push(other);
-                }
-                (Op::Binary(Binary::Add), Some(other), _)
-                    if adds && self.is_alike(other, result) =>
-                {
-                    layer.residual = true;
-                    inputs.push(other);
-                }
-                (Op::Cast { .. }, ..) => {}
-                (Op::Unary(Unary::Relu), ..) if layer.clamp.is_none() => {
-                    layer.clamp = Some((0.0, high))
-                }
-                (Op::Binary(Binary::Maximum), _, Some(bound)) => {
-                    layer.clamp = Some((low.max(bound), high.max(bound)))
-                }
-                (Op::Binary(Binary::Minimum), _, Some(bound)) => {
-                    layer.clamp = Some((low, high.min(bound)))
-                }
-                (Op::Unary(_) | Op::Gelu(_), ..) if node.op == Op::Matmul => {
-                    layer.function = Function::of(&reader.op, DType::F32)
-                }
-                _ => break,
-            }
-            members.push(index);
-            result = reader.outputs[0];
-        }
-        if members.len() > 1 {
-            self.emit(&members, Fused::Layer(layer), inputs, Values::from_slice(&[result]));
-        }
     }
 
     /// The float32 product that alone reads a `take`, and its other factor, if that varies only along

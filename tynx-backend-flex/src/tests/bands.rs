@@ -4,6 +4,7 @@ use super::{Random, elements, for_seeds};
 use crate::kernels::conv::bands::{self, Convolution};
 use crate::kernels::conv::conv;
 use crate::kernels::epilogue::Epilogue;
+use crate::kernels::gemm::activation::Activation;
 use crate::tensor::Tensor;
 
 struct Layer {
@@ -46,7 +47,12 @@ impl Layer {
             weight: self.weight.clone(),
             window: &self.window,
             groups: self.groups,
-            epilogue: Epilogue { bias, residual, clamp: Some((-2.0, 3.0)), function: None },
+            epilogue: Epilogue {
+                bias,
+                residual,
+                activation: Activation::Clamp(-2.0, 3.0),
+                function: None,
+            },
             result: self.result.clone(),
         }
     }

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use super::depthwise::Depthwise;
 use crate::kernels::gemm::Finish;
+use crate::kernels::gemm::activation::{Activation, clamped, gated};
 use crate::kernels::gemm::micro::Kernels;
 use crate::kernels::window::{Slide, Stretch, Windows};
 use crate::memory::Scratch;
@@ -104,7 +105,7 @@ unsafe fn positions<V: Simd, const WIDTH: usize, const STEP: usize, const N: usi
     block: &Block,
 ) {
     let (channels, result_step) = (job.channels, slide.result_stride);
-    let (start, Finish { bias, residual, clamp }) = (job.output.start, job.output.finish);
+    let (start, Finish { bias, residual, activation }) = (job.output.start, job.output.finish);
     let pixels = (N - 1) * STEP + WIDTH;
     // The last vector overlaps the one before, whose results it writes again.
     for channel in steps::<V>(channels).map(|channel| channel.min(channels - V::LANES)) {
@@ -137,9 +138,17 @@ unsafe fn positions<V: Simd, const WIDTH: usize, const STEP: usize, const N: usi
                     sums[i] = sums[i] + V::load(residual.offset(at(i)));
                 }
             }
-            if let Some((low, high)) = clamp {
-                for i in 0..N {
-                    sums[i] = V::splat(high).min(V::splat(low).max(sums[i]));
+            match activation {
+                Activation::None => {}
+                Activation::Clamp(low, high) => {
+                    for i in 0..N {
+                        sums[i] = clamped(sums[i], low, high);
+                    }
+                }
+                Activation::Gated(ramp) => {
+                    for i in 0..N {
+                        sums[i] = gated(sums[i], ramp);
+                    }
                 }
             }
             for i in 0..N {

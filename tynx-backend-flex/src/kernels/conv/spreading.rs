@@ -7,6 +7,7 @@ use tynx_burn::{DType, Result, Spec, Window};
 
 use super::{Output, direct};
 use crate::kernels::epilogue::Epilogue;
+use crate::kernels::gemm::activation::Activation;
 use crate::kernels::matmul::matmul;
 use crate::kernels::window::{Stretch, Windows};
 use crate::tensor::{Tensor, channels_last};
@@ -14,7 +15,10 @@ use crate::threads::parallel_ranges;
 
 pub fn suits(weight: &Tensor, window: &Window, groups: usize, output: &Output) -> bool {
     let phases = window.strides.iter().copied().fold(1, usize::saturating_mul);
-    groups == 1 && weight.shape()[1] < 8 && phases >= 4 && output.finish.clamp.is_none()
+    groups == 1
+        && weight.shape()[1] < 8
+        && phases >= 4
+        && output.finish.activation == Activation::None
 }
 
 /// # Safety

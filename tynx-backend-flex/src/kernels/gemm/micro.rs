@@ -4,6 +4,7 @@
 //! That is what makes a convolution a product without copying patches.
 
 use super::Finish;
+use super::activation::{Activation, clamped, gated};
 use super::words::{Floats, Multiply, Words};
 use crate::simd::{self, Isa, Simd, prefetch};
 
@@ -280,7 +281,7 @@ unsafe fn store<P: Multiply, const M: usize, const N: usize>(
             }
         };
     }
-    let (c, Finish { bias, residual, clamp }) = (panel.c, panel.finish);
+    let (c, Finish { bias, residual, activation }) = (panel.c, panel.finish);
     // SAFETY: C, and the bias and the residual if they are not null, have `columns` elements here.
     unsafe {
         if panel.accumulate {
@@ -298,9 +299,12 @@ unsafe fn store<P: Multiply, const M: usize, const N: usize>(
             each!(|sum, row, column, count| *sum =
                 *sum + P::V::load_up_to(residual.offset(row).add(column), count));
         }
-        if let Some((low, high)) = clamp {
-            each!(|sum, _row, _column, _count| *sum =
-                P::V::splat(high).min(P::V::splat(low).max(*sum)));
+        match activation {
+            Activation::None => {}
+            Activation::Clamp(low, high) => {
+                each!(|sum, _row, _column, _count| *sum = clamped(*sum, low, high))
+            }
+            Activation::Gated(ramp) => each!(|sum, _row, _column, _count| *sum = gated(*sum, ramp)),
         }
         each!(|sum, row, column, count| sum.store_up_to(c.offset(row).add(column), count));
     }

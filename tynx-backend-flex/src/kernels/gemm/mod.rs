@@ -2,6 +2,7 @@
 //!
 //! Linear layers, convolutions and their gradients are all such products.
 
+pub mod activation;
 mod block;
 pub mod micro;
 mod pack;
@@ -15,6 +16,7 @@ use std::ptr;
 use smallvec::SmallVec;
 use tynx_burn::Result;
 
+use activation::Activation;
 pub use block::{Right, Target, multiply};
 use micro::{Kernels, TILE_ROWS};
 pub use words::Words;
@@ -53,14 +55,15 @@ pub struct Finish {
     pub bias: *const f32,
     /// Laid out as the result, or null.
     pub residual: *const f32,
-    pub clamp: Option<(f32, f32)>,
+    pub activation: Activation,
 }
 
 // SAFETY: the pointers are only read through.
 unsafe impl Sync for Finish {}
 
 impl Finish {
-    pub const NONE: Self = Self { bias: ptr::null(), residual: ptr::null(), clamp: None };
+    pub const NONE: Self =
+        Self { bias: ptr::null(), residual: ptr::null(), activation: Activation::None };
 
     /// The finish of the part of the result that starts at the row offset `row`, and at `column`.
     #[inline(always)]
@@ -88,10 +91,7 @@ impl Finish {
                 sum = sum + V::load_up_to(self.residual.offset(row).add(column), count);
             }
         }
-        match self.clamp {
-            Some((low, high)) => V::splat(high).min(V::splat(low).max(sum)),
-            None => sum,
-        }
+        self.activation.apply(sum)
     }
 }
 
