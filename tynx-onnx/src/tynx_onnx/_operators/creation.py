@@ -62,6 +62,9 @@ def range_(ctx: Context, start: float, limit: float, delta: float) -> Tensor:
     if is_dynamic(limit) and float(start).is_integer() and float(delta).is_integer():
         return tynx.arange(int(start), limit, int(delta), device=ctx.device).to(dtype)
     start, delta = float(start), float(delta)
+    if is_dynamic(limit) and min(start, delta) > 0 and delta.is_integer():
+        whole = tynx.arange(int(start), limit, int(delta), device=ctx.device)
+        return whole.to(dtype) + start % 1
     count = max(math.ceil((float(limit) - start) / delta), 0)
     return tynx.tensor(start + np.arange(count) * delta, dtype, ctx.device)
 

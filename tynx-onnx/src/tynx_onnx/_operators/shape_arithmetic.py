@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from tynx.extend.graph import is_tracing
 from tynx.extend.sizes import is_dynamic, size_max, size_min
 from tynx_onnx._ir.dtypes import INTEGERS, dtype_name
 from tynx_onnx._ir.limits import MAX_SHAPE_ELEMENTS
@@ -169,7 +170,8 @@ def _cast(data: Known, *, to: int, saturate: int = 1) -> Any:
             isinstance(size, int) and -limit <= size <= limit for size in data.array.flat
         )
         return Known(data.array, target) if limit and is_exact else NotImplemented
-    if {data.dtype, target} <= INTEGERS | {"bool"}:
+    is_constant = is_tracing() and data.dtype in INTEGERS and target in _EXACT_UP_TO
+    if is_constant or {data.dtype, target} <= INTEGERS | {"bool"}:
         return Known(data.array.astype(target))
     return NotImplemented
 
@@ -194,19 +196,83 @@ def _divide(left: int, right: int) -> int:
     return left // right if (left >= 0) == (right >= 0) else -(-left // right)
 
 
-def _elementwise(op_type: str, function: Callable[..., Any], dtype: str | None = None) -> None:
-    """A rule for integers, computed exactly. Overflow raises, and so goes to the lowering."""
+def are_whole(numbers: Any, dtype: str) -> bool:
+    """Whether floats are whole, and small enough for their type to hold every such number."""
+    limit = _EXACT_UP_TO.get(dtype, -1)
+    return all(-limit <= n <= limit and (is_dynamic(n) or n == int(n)) for n in numbers)
 
-    def rule(first: Known, *rest: Known) -> Any:
-        if first.dtype not in INTEGERS or any(other.dtype != first.dtype for other in rest):
+
+def _exactly(
+    function: Callable[..., Any], *given: Known, dtype: str | None = None, floats: bool = True
+) -> Any:
+    """Apply a function of integers. Overflow raises, and so goes to the lowering.
+
+    With `floats` it also serves sizes that were cast to floats, as some exporters count in them.
+    """
+    own, is_float = given[0].dtype, given[0].dtype not in INTEGERS
+    if any(operand.dtype != own for operand in given):
+        return NotImplemented
+    if is_float and not (floats and any(operand.is_dynamic for operand in given)):
+        return NotImplemented
+    operands = np.broadcast_arrays(*(operand.array for operand in given))
+    columns = [operand.reshape(-1).tolist() for operand in operands]
+    if is_float:
+        if not all(are_whole(column, own) for column in columns):
             return NotImplemented
-        operands = np.broadcast_arrays(first.array, *(other.array for other in rest))
-        columns = (operand.reshape(-1).tolist() for operand in operands)
-        results = np.array(list(map(function, *columns)), dtype or object)
-        results = results.reshape(operands[0].shape)
-        return Known(results) if dtype else known_sizes(results, first.dtype)
+        columns = [[n if is_dynamic(n) else int(n) for n in column] for column in columns]
+    results = np.array(list(map(function, *columns)), dtype or object)
+    if is_float and not dtype and not are_whole(results, own):
+        return NotImplemented
+    results = results.reshape(operands[0].shape)
+    return Known(results) if dtype else known_sizes(results, own)
+
+
+def _elementwise(op_type: str, function: Callable[..., Any], **options: Any) -> None:
+    def rule(first: Known, *rest: Known) -> Any:
+        return _exactly(function, first, *rest, **options)
 
     _rule(op_type)(rule)
+
+
+@_rule("Mod")
+def _mod(a: Known, b: Known, *, fmod: int = 0) -> Any:
+    rest = (lambda a, b: a - _divide(a, b) * b) if fmod else operator.mod
+    return _exactly(rest, a, b, floats=False)
+
+
+@_rule("Clip")
+def _clip(data: Known, min: Known | None = None, max: Known | None = None) -> Any:
+    for bound, pick in (min, size_max), (max, size_min):
+        if bound is not None and data is not NotImplemented:
+            is_scalar = type(bound) is Known and not bound.shape  # Or else an old attribute.
+            data = _exactly(pick, data, bound) if is_scalar else NotImplemented
+    return data
+
+
+def _as_ratio(number: Any) -> tuple[int, int]:
+    return (number, 1) if is_dynamic(number) else float(number).as_integer_ratio()
+
+
+def rounded_fraction(left: Value, op_type: str, right: Value, how: str, to: str) -> Known | None:
+    """The Floor, the Ceil or the Cast `to` integers of a Mul or a Div of sizes as floats.
+
+    While the numerator is exact in the floats' type, their own rounding crosses no whole number.
+    """
+    if type(left) is not Known or type(right) is not Known or left.dtype != right.dtype:
+        return None
+    limit = min(_EXACT_UP_TO.get(dtype, 0) for dtype in (left.dtype, to or left.dtype))
+    if left.dtype in INTEGERS or not limit or not (left.is_dynamic or right.is_dynamic):
+        return None
+    pairs, results = np.broadcast(left.array, right.array), []
+    for pair in pairs:
+        if not all(is_dynamic(number) or math.isfinite(number) for number in pair):
+            return None
+        (a, b), (c, d) = map(_as_ratio, pair)
+        top, bottom = (a * c, b * d) if op_type == "Mul" else (a * d, b * c)
+        if not (0 <= top < limit and 0 < bottom < limit):
+            return None
+        results.append((top + bottom - 1 if how == "Ceil" else top) // bottom)
+    return known_sizes(np.array(results, object).reshape(pairs.shape), to or left.dtype)
 
 
 def _logical(op_type: str, function: Callable[..., Any]) -> None:
@@ -221,17 +287,19 @@ def _logical(op_type: str, function: Callable[..., Any]) -> None:
 _elementwise("Add", operator.add)
 _elementwise("Sub", operator.sub)
 _elementwise("Mul", operator.mul)
-_elementwise("Div", _divide)
-_elementwise("Mod", operator.mod)
+_elementwise("Div", _divide, floats=False)
 _elementwise("Neg", operator.neg)
 _elementwise("Abs", abs)
+_elementwise("Floor", operator.pos)
+_elementwise("Ceil", operator.pos)
 _elementwise("Min", lambda *sizes: reduce(size_min, sizes))
 _elementwise("Max", lambda *sizes: reduce(size_max, sizes))
-_elementwise("Equal", operator.eq, "bool")
-_elementwise("Less", operator.lt, "bool")
-_elementwise("LessOrEqual", operator.le, "bool")
-_elementwise("Greater", operator.gt, "bool")
-_elementwise("GreaterOrEqual", operator.ge, "bool")
+_elementwise("Equal", operator.eq, dtype="bool")
+_elementwise("Less", operator.lt, dtype="bool")
+_elementwise("LessOrEqual", operator.le, dtype="bool")
+_elementwise("Greater", operator.gt, dtype="bool")
+_elementwise("GreaterOrEqual", operator.ge, dtype="bool")
 _logical("Not", operator.invert)
 _logical("And", operator.and_)
 _logical("Or", operator.or_)
+_logical("Xor", operator.xor)

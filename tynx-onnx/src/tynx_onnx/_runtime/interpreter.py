@@ -152,7 +152,7 @@ def _check_size(tensor: Tensor) -> None:
 
 
 def _is_small_and_known(value: Value) -> bool:
-    return type(value) is Known and value.array.size <= MAX_SHAPE_ELEMENTS
+    return value is None or (type(value) is Known and value.array.size <= MAX_SHAPE_ELEMENTS)
 
 
 class Block:

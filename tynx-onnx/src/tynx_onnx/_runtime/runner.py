@@ -13,6 +13,7 @@ from tynx_onnx._runtime import control_flow
 from tynx_onnx._runtime.expansion import ExpansionInstruction
 from tynx_onnx._runtime.interpreter import Environment, Instruction, OperatorInstruction, Weights
 from tynx_onnx._runtime.partition import Stretch, derived_from_shapes, partition
+from tynx_onnx._runtime.rounding import with_exact_rounding
 from tynx_onnx._runtime.segment import Segment, Tracing
 from tynx_onnx._runtime.subgraphs import SubgraphInstruction
 
@@ -31,6 +32,7 @@ class Runner:
         self.stages: list[Segment | Instruction] = []
         self._dead: list[list[str]] = []
         instructions = [planner.instruction(node) for node in graph.nodes]
+        instructions = with_exact_rounding(instructions, planner.from_shapes)
         live, final = set(graph.outputs), set(graph.outputs if for_caller else ())
         parts = partition(instructions, graph.outputs, self.weights, planner.from_shapes)
         whole = graph if len(parts) == 1 else None

@@ -18,6 +18,7 @@ from tynx_onnx._ir.dtypes import TENSOR_DTYPES, array_dtype_name
 from tynx_onnx._ir.graph import OnnxGraph
 from tynx_onnx._ir.limits import MAX_SHAPE_ELEMENTS
 from tynx_onnx._ir.values import Known, Narrow, Value, as_array, as_known, as_tensor, known_sizes
+from tynx_onnx._operators.shape_arithmetic import are_whole
 from tynx_onnx._runtime.interpreter import Block, Environment, Weights
 from tynx_onnx._runtime.partition import Stretch
 
@@ -266,14 +267,19 @@ class Segment:
 
     def _stays_on_host(self, name: str, value: Known) -> bool:
         is_flag = value.dtype == "bool" and value.array.size == 1
-        is_shape = name in self.tracing.from_shapes and value.array.size <= MAX_SHAPE_ELEMENTS
-        return is_flag or is_shape or value.is_dynamic
+        return is_flag or value.is_dynamic or self._is_shape(name, value)
+
+    def _is_shape(self, name: str, value: Known) -> bool:
+        if name not in self.tracing.from_shapes or value.array.size > MAX_SHAPE_ELEMENTS:
+            return False
+        return "float" not in value.dtype or are_whole(value.array.flat, value.dtype)
 
     def _on_host(self, name: str, value: Known, tensors: list[Tensor], device: str) -> _OnHost:
-        if "int" not in value.dtype or value.array.size > MAX_SHAPE_ELEMENTS:
+        are_sizes = "int" in value.dtype or ("float" in value.dtype and self._is_shape(name, value))
+        if not are_sizes or value.array.size > MAX_SHAPE_ELEMENTS:
             array = value.array.astype(value.dtype) if value.is_dynamic else value.array
             return _OnHost(value.dtype, value.shape, array.tobytes(), ())
-        elements = value.array.reshape(-1).tolist()
+        elements = [n if is_dynamic(n) else int(n) for n in value.array.reshape(-1).tolist()]
         varying = tuple(
             (index, symbol)
             for index, symbol in self.tracing.varying(name, True, tuple(elements))
