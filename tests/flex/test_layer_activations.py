@@ -1,4 +1,4 @@
-"""An activation joins its layer's step, however it is spelt, unless that would change its meaning."""
+"""An activation joins its layer's step, however it is spelt, unless that changes its meaning."""
 
 import numpy as np
 import pytest

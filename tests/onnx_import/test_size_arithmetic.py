@@ -16,7 +16,7 @@ SIZES = {
     "a truncated half": "c = Constant<value_float = 2.0>() q = Div(f, c) n = Cast<to = 7>(q)",
     "a scale": """c = Constant<value_float = 1.5>() p = Mul(f, c) q = Cast<to = 1>(p) g = Floor(q)
         n = Cast<to = 7>(g)""",
-    "padding to whole strides": """c = Constant<value_float = 4.0>() z = Constant<value_float = 0.0>()
+    "padding to strides": """c = Constant<value_float = 4.0>() z = Constant<value_float = 0.0>()
         q = Div(f, c) g = Ceil(q) p = Mul(g, c) d = Sub(p, f) e = Clip(d, z) n = Cast<to = 7>(e)""",
     "an upper bound alone": "n = Clip(i, , seven)",
     "signs compared": """a = Less(i, zero) b = Less(seven, zero) differ = Xor(a, b)
