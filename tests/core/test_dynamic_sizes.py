@@ -33,6 +33,50 @@ def test_an_expression_agrees_with_integers_wherever_its_guards_hold(seed):
                 assert substitute(traced, sizes) == program(a, b)
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_nested_quotients_agree_with_integers_wherever_their_guards_hold(seed):
+    def program(a, b):
+        rng, values = random.Random(seed), [a, b]
+        steps = [
+            lambda x, y, n: (x + rng.randint(-5, 5)) // n,
+            lambda x, y, n: (x - y) // n * n,
+            lambda x, y, n: (n - x % n) % n,
+            lambda x, y, n: x // -n + y,
+            lambda x, y, n: size_max(x - y, n - 2),
+            lambda x, y, n: x if x % n < rng.randint(0, n) else y,
+        ]
+        for _ in range(8):
+            values.append(rng.choice(steps)(*rng.choices(values[-3:], k=2), rng.randint(2, 5)))
+        return tuple(values)
+
+    scope = SizeScope()
+    traced = program(scope.symbol(25), scope.symbol(7))
+    assert scope.admits({"s0": 25, "s1": 7})
+    for a in range(30):
+        for b in range(12):
+            if scope.admits(sizes := {"s0": a, "s1": b}):
+                assert substitute(traced, sizes) == program(a, b)
+
+
+def test_padding_and_strides_keep_an_expression_short():
+    scope = SizeScope()
+    size = height = scope.symbol(300)
+    for _ in range(30):
+        size = (size_min(size + (7 - size % 7) % 7, size) + 1) // 2
+    assert same(size, (height + 2**30 - 1) // 2**30) and not scope.guards
+
+
+def test_an_expression_that_doubles_with_each_step_is_pinned():
+    def program(size):
+        for _ in range(60):
+            size = size // 2 + size // 3 + 50
+        return size
+
+    scope = SizeScope()
+    assert substitute(program(scope.symbol(900)), {"s0": 900}) == program(900)
+    assert scope.admits({"s0": 900}) and sum(map(len, scope.guards)) < 100_000
+
+
 def test_equal_expressions_need_no_guard():
     scope = SizeScope()
     a, b = scope.symbol(2), scope.symbol(7)

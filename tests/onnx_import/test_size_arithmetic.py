@@ -21,37 +21,57 @@ SIZES = {
     "an upper bound alone": "n = Clip(i, , seven)",
     "signs compared": """a = Less(i, zero) b = Less(seven, zero) differ = Xor(a, b)
         n = Where(differ, zero, i)""",
+    "the least of a list": """a = Reshape(i, flat) b = Reshape(seven, flat)
+        both = Concat<axis = 0>(a, b) n = ReduceMin(both)""",
+    "the greatest, as floats": """a = Reshape(f, flat) m = ReduceMax(a) c = Cast<to = 1>(flat)
+        k = ReduceMax(c) one = Cast<to = 7>(k) whole = Cast<to = 7>(m) n = Sub(whole, one)""",
     "pixel centres": """a = Constant<value_float = 0.5>() b = Constant<value_float = 2.0>()
         r = Range(a, f, b) n = Size(r)""",
 }
-# These depend on how floats round, so no expression in whole numbers gives them.
+# These depend on how floats round, or have no expression in whole numbers.
 INEXACT = {
     "a scale that rounds": "c = Constant<value_float = 0.7>() p = Mul(f, c) n = Cast<to = 7>(p)",
-    "a sum that rounds": """c = Constant<value_float = 16777216.0>() g = Add(f, c) h = Sub(g, c)
-        n = Cast<to = 7>(h)""",
-    "a narrower float": """c = Constant<value_float = 1.001953125>() p = Mul(f, c)
+    "a root": "r = Sqrt(f) n = Cast<to = 7>(r)",
+    "a narrower float": """c = Constant<value_float = 1.00390625>() p = Mul(f, c)
         q = Cast<to = 16>(p) n = Cast<to = 7>(q)""",
 }
 
 
-@pytest.mark.parametrize("name", SIZES | INEXACT)
-def test_a_computed_size(name):
+def traces_of(size):
+    """How often each stretch of a model is traced, if it pads by this size."""
     model = parser.parse_model(f"""
         <ir_version: 10, opset_import: ["" : 21]>
-        sizes (float[length] x) => (float[longer] y) <int64 zero = {{0}}, int64 seven = {{7}},
-                                                      int64[1] flat = {{1}}> {{
+        sizes (float[1, length] x) => (float[1, longer] y)
+        <int64 zero = {{0}}, int64 seven = {{7}}, int64[1] flat = {{1}}> {{
             i = Size(x)
             f = Cast<to = 1>(i)
-            {(SIZES | INEXACT)[name]}
+            {size}
             after = Reshape(n, flat)
             pads = Concat<axis = 0>(flat, after)
-            y = Pad(x, pads)
+            y = Pad(x, pads, , flat)
         }}""").SerializeToString()
     ours, theirs = tynx.Session(model), onnxruntime.InferenceSession(model)
     for length in (9, 10, 11, 14, 20, 30, 90, 301, 303):
-        feed = {"x": np.arange(length, dtype=np.float32)}
+        feed = {"x": np.arange(length, dtype=np.float32)[None]}
         np.testing.assert_array_equal(ours.run(None, feed)[0], theirs.run(None, feed)[0])
-    assert name in INEXACT or ours._whole.runner.only_segment.trace_count == 1
+    return [stage.trace_count for stage in ours._whole.runner.stages]
+
+
+@pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
+def test_a_computed_size_stays_an_expression(size):
+    assert traces_of(size) == [1]
+
+
+@pytest.mark.parametrize("size", INEXACT.values(), ids=INEXACT)
+def test_a_size_without_an_expression_is_read_between_two_stretches(size):
+    assert traces_of(size) == [1, 1]
+
+
+def test_a_size_that_floats_cannot_hold_is_rounded_as_they_round_it():
+    size = (
+        "c = Constant<value_float = 16777216.0>() g = Add(f, c) h = Sub(g, c) n = Cast<to = 7>(h)"
+    )
+    assert traces_of(size) == [9]
 
 
 def test_a_loop_that_counts_in_floats_is_not_traced_for_each_iteration():

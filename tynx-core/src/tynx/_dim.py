@@ -20,6 +20,9 @@ import numpy as np
 _Term: TypeAlias = tuple[str, ...]
 _Polynomial: TypeAlias = dict[_Term, int]
 
+_LONGEST_SOURCE = 10_000
+"""A longer expression is pinned. Each layer may nest the last one's size several times over."""
+
 _INTEGERS, _FLOATS = (int, np.integer), (float, np.floating)
 
 
@@ -29,6 +32,10 @@ class SizeScope:
     def __init__(self) -> None:
         self.hints: dict[str, int] = {}
         self.guards: dict[str, None] = {}
+        self.quotients: dict[_Term, tuple[_Polynomial, int]] = {}
+        """The numerator and the divisor of each term that divides by a positive constant."""
+        self.longest_choice = _LONGEST_SOURCE // 2
+        """A `min` or a `max` with a longer source is settled by a guard."""
         self.pins_text = False
         """Whether printing a size pins it, for code that may do more with text than show it."""
         self._condition = 0, "True"
@@ -65,7 +72,7 @@ def _comparison(symbol: str, test: Callable[[Any, Any], bool]) -> Callable[[Dim,
         difference = self - other
         if type(difference) is not Dim:
             return test(difference, 0)
-        low, high = _bounds(difference.terms)
+        low, high = _bounds(difference)
         if (low > 0 or high < 0 or symbol not in ("==", "!=")) and test(low, 0) == test(high, 0):
             return test(low, 0)
         return self._assume(f"{difference.source} {symbol} 0", test(difference.hint, 0))
@@ -125,9 +132,28 @@ def _floor_divide(left: Any, right: Any) -> int:
     if rest.keys() == {()} and type(right) is not Dim:
         whole[()] = whole.get((), 0) + rest[()] // int(right)
     elif rest:
-        quotient = (f"(({_source(rest)}) // ({source(right)}))",)
-        whole[quotient] = whole.get(quotient, 0) + 1
+        sign = -1 if type(right) is not Dim and right > 0 and rest[max(rest)] < 0 else 1
+        if sign < 0:  # A ceiling has one form, however it was written.
+            rest = {term: -weight for term, weight in rest.items()}
+            rest[()] = rest.get((), 0) + int(right) - 1
+        quotient = _quotient({t: n for t, n in rest.items() if n}, right, _scope(left, right))
+        whole[quotient] = whole.get(quotient, 0) + sign
     return _make(whole, hint(left) // hint(right), _scope(left, right))
+
+
+def _quotient(terms: _Polynomial, divisor: Any, scope: SizeScope) -> _Term:
+    """`(a // m + b) // n` is `(a + m b) // (m n)`, so a stack of strided layers stays short."""
+    if type(divisor) is Dim or divisor < 0:
+        return (f"(({_source(terms)}) // ({source(divisor)}))",)
+    nested = [term for term, weight in terms.items() if weight == 1 and term in scope.quotients]
+    if len(nested) == 1:
+        inner, factor = scope.quotients[nested[0]]
+        outer = Counter({term: factor * n for term, n in terms.items() if term != nested[0]})
+        outer.update(inner)
+        terms, divisor = {term: n for term, n in outer.items() if n}, factor * divisor
+    quotient = (f"(({_source(terms) or 0}) // ({int(divisor)}))",)
+    scope.quotients[quotient] = terms, int(divisor)
+    return quotient
 
 
 class Dim:
@@ -214,7 +240,10 @@ def _scope(left: Any, right: Any) -> SizeScope:
 
 def _make(terms: _Polynomial, value: int, scope: SizeScope) -> int:
     terms = {term: weight for term, weight in terms.items() if weight}
-    return value if terms.keys() <= {()} else cast(int, Dim(terms, value, scope))
+    if terms.keys() <= {()}:
+        return value
+    size = Dim(terms, value, scope)
+    return cast(int, size) if len(size.source) <= _LONGEST_SOURCE else int(size)
 
 
 def _source(terms: _Polynomial) -> str:
@@ -229,15 +258,37 @@ def _source_of(terms: tuple[tuple[_Term, int], ...]) -> str:
     )
 
 
-def _bounds(terms: _Polynomial) -> tuple[float, float]:
+def _undivided(size: Dim) -> tuple[_Polynomial, int, int, int]:
+    """A multiple of a size without lone quotients: its terms, bounds on the rest, the factor."""
+    terms, known, low, high, scale = size.terms, size.scope.quotients, 0, 0, 1
+    while found := [term for term in terms if term in known]:
+        # The longest may hold the others.
+        quotient = max(found, key=lambda term: len(term[0]))
+        (numerator, divisor), times = known[quotient], terms[quotient]
+        terms = {term: weight * divisor for term, weight in terms.items() if term != quotient}
+        for term, weight in numerator.items():
+            terms[term] = terms.get(term, 0) + times * weight
+        terms = {term: weight for term, weight in terms.items() if weight}
+        low = low * divisor - max(times, 0) * (divisor - 1)
+        high, scale = high * divisor - min(times, 0) * (divisor - 1), scale * divisor
+    return terms, low, high, scale
+
+
+def _bounds(size: Any) -> tuple[float, float]:
     """What follows from symbols lying in [0, 2^62): enough to see past ONNX's "to the end"."""
-    low = high = float(terms.get((), 0))
+    if type(size) is not Dim:
+        return size, size
+    terms, low, high, scale = _undivided(size)
+    has_floor = has_ceiling = True
     for term, weight in terms.items():
         if not all(factor.isidentifier() for factor in term):
             return -np.inf, np.inf
-        reach = weight * 2.0**62 if len(term) == 1 else weight * np.inf if term else 0
-        low, high = low + min(reach, 0), high + max(reach, 0)
-    return low, high
+        if len(term) > 1:
+            has_floor, has_ceiling = has_floor and weight > 0, has_ceiling and weight < 0
+        else:
+            reach = (0, weight << 62) if term else (weight,)
+            low, high = low + min(reach), high + max(reach)
+    return -(-low // scale) if has_floor else -np.inf, high // scale if has_ceiling else np.inf
 
 
 def is_dynamic(value: object) -> bool:
@@ -282,10 +333,14 @@ def same(first: Any, second: Any) -> bool:
 def _extreme(pick: Callable[[int, int], int], first: int, second: int) -> int:
     if not is_dynamic(first) and not is_dynamic(second):
         return pick(first, second)
-    low, high = _bounds(_terms(first - second))
+    low, high = _bounds(first - second)
     if low >= 0 or high <= 0:
         return first if (low >= 0) == (pick is max) else second
     name = f"{pick.__name__}({', '.join(sorted((source(first), source(second))))})"
+    if len(name) > _scope(first, second).longest_choice:
+        # At a tie either will do, and the shorter is likelier to be the one that always wins.
+        first, second = sorted((first, second), key=lambda size: len(source(size)))
+        return first if (first >= second if pick is max else first <= second) else second
     return _make({(name,): 1}, pick(hint(first), hint(second)), _scope(first, second))
 
 

@@ -29,6 +29,8 @@ from tynx._engine.tensor import Shape, Tensor
 from tynx._errors import CaptureError, ShapeError
 
 _MAX_RECENT = 8
+_LONGEST_CHOICE = 100
+"""Here a guard that fails only costs another trace, and long expressions slow every new size."""
 
 _shape, _dtype, _kind = attrgetter("shape"), attrgetter("dtype"), attrgetter("dtype", "device")
 _node, _view = attrgetter("_node"), attrgetter("_view")
@@ -216,6 +218,7 @@ class Staged:
         self, tensors: Sequence[Tensor], pattern: ShapePattern, sizes: Mapping[str, int]
     ) -> Capture:
         trace = Trace(strict=True, defers_autograd=True)
+        trace.scope.longest_choice = _LONGEST_CHOICE
         shapes = pattern.in_scope(trace.scope, sizes)
         call: Any = tuple(tensors), {}
         tree = trees.flatten(call, [])

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -170,8 +170,10 @@ def _cast(data: Known, *, to: int, saturate: int = 1) -> Any:
             isinstance(size, int) and -limit <= size <= limit for size in data.array.flat
         )
         return Known(data.array, target) if limit and is_exact else NotImplemented
-    is_constant = is_tracing() and data.dtype in INTEGERS and target in _EXACT_UP_TO
-    if is_constant or {data.dtype, target} <= INTEGERS | {"bool"}:
+    is_size = (
+        target in _EXACT_UP_TO and _may_be_sizes([data]) and are_whole(data.array.flat, target)
+    )
+    if is_size or {data.dtype, target} <= INTEGERS | {"bool"}:
         return Known(data.array.astype(target))
     return NotImplemented
 
@@ -181,14 +183,6 @@ def _where(condition: Known, x: Known, y: Known) -> Any:
     if condition.dtype != "bool" or x.dtype != y.dtype or x.dtype not in INTEGERS:
         return NotImplemented
     return _like(np.where(condition.array, x.array, y.array), x)
-
-
-@_rule("ReduceProd")
-def _reduce_prod(data: Known, axes: list[int] | None = None, *, keepdims: int = 1) -> Any:
-    if data.dtype not in INTEGERS or data.array.ndim != 1 or axes not in (None, [0], [-1]):
-        return NotImplemented
-    product = math.prod(data.array.tolist())
-    return known_sizes([product] if keepdims else product, data.dtype)
 
 
 def _divide(left: int, right: int) -> int:
@@ -202,6 +196,15 @@ def are_whole(numbers: Any, dtype: str) -> bool:
     return all(-limit <= n <= limit and (is_dynamic(n) or n == int(n)) for n in numbers)
 
 
+def _may_be_sizes(numbers: Sequence[Known]) -> bool:
+    """In a trace, a fixed size may yet meet one that varies. Integers have no negative zero."""
+    if any(each.is_dynamic for each in numbers):
+        return True
+    return is_tracing() and all(
+        each.dtype in _EXACT_UP_TO and not np.signbit(each.array).any() for each in numbers
+    )
+
+
 def _exactly(
     function: Callable[..., Any], *given: Known, dtype: str | None = None, floats: bool = True
 ) -> Any:
@@ -212,7 +215,7 @@ def _exactly(
     own, is_float = given[0].dtype, given[0].dtype not in INTEGERS
     if any(operand.dtype != own for operand in given):
         return NotImplemented
-    if is_float and not (floats and any(operand.is_dynamic for operand in given)):
+    if is_float and not (floats and _may_be_sizes(given)):
         return NotImplemented
     operands = np.broadcast_arrays(*(operand.array for operand in given))
     columns = [operand.reshape(-1).tolist() for operand in operands]
@@ -230,6 +233,17 @@ def _exactly(
 def _elementwise(op_type: str, function: Callable[..., Any], **options: Any) -> None:
     def rule(first: Known, *rest: Known) -> Any:
         return _exactly(function, first, *rest, **options)
+
+    _rule(op_type)(rule)
+
+
+def _reduction(op_type: str, combine: Callable[[int, int], int], *, floats: bool) -> None:
+    def rule(data: Known, axes: list[int] | None = None, *, keepdims: int = 1) -> Any:
+        if data.array.ndim != 1 or not data.array.size or axes not in (None, [0], [-1]):
+            return NotImplemented
+        shape = (1,) if keepdims else ()
+        parts = [Known(part.reshape(shape), data.dtype) for part in data.array[:, None]]
+        return _exactly(lambda *sizes: reduce(combine, sizes), *parts, floats=floats)
 
     _rule(op_type)(rule)
 
@@ -261,7 +275,7 @@ def rounded_fraction(left: Value, op_type: str, right: Value, how: str, to: str)
     if type(left) is not Known or type(right) is not Known or left.dtype != right.dtype:
         return None
     limit = min(_EXACT_UP_TO.get(dtype, 0) for dtype in (left.dtype, to or left.dtype))
-    if left.dtype in INTEGERS or not limit or not (left.is_dynamic or right.is_dynamic):
+    if left.dtype in INTEGERS or not limit or not _may_be_sizes([left, right]):
         return None
     pairs, results = np.broadcast(left.array, right.array), []
     for pair in pairs:
@@ -288,7 +302,7 @@ _elementwise("Add", operator.add)
 _elementwise("Sub", operator.sub)
 _elementwise("Mul", operator.mul)
 _elementwise("Div", _divide, floats=False)
-_elementwise("Neg", operator.neg)
+_elementwise("Neg", operator.neg, floats=False)
 _elementwise("Abs", abs)
 _elementwise("Floor", operator.pos)
 _elementwise("Ceil", operator.pos)
@@ -299,6 +313,10 @@ _elementwise("Less", operator.lt, dtype="bool")
 _elementwise("LessOrEqual", operator.le, dtype="bool")
 _elementwise("Greater", operator.gt, dtype="bool")
 _elementwise("GreaterOrEqual", operator.ge, dtype="bool")
+_reduction("ReduceProd", operator.mul, floats=False)
+_reduction("ReduceSum", operator.add, floats=False)
+_reduction("ReduceMin", size_min, floats=True)
+_reduction("ReduceMax", size_max, floats=True)
 _logical("Not", operator.invert)
 _logical("And", operator.and_)
 _logical("Or", operator.or_)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 from tynx import Tensor
 from tynx.extend import arrays, primitives
-from tynx.extend.sizes import hint, same, size_max, size_min
+from tynx.extend.sizes import hint, is_dynamic, same, size_max, size_min
 from tynx_onnx._operators._binding.registry import lowers
 from tynx_onnx._operators._binding.signature import Context
 from tynx_onnx._operators.common import (
@@ -21,6 +22,18 @@ from tynx_onnx._operators.common import (
 )
 
 
+def _cancelled(dividend: Sequence[int], divisor: Sequence[int]) -> tuple[int, int]:
+    """The two products without the varying sizes that they share, which division would not find."""
+    kept, others = list(dividend), 1
+    for size in divisor:
+        twin = next((i for i, own in enumerate(kept) if is_dynamic(own) and same(own, size)), None)
+        if twin is None or size == 0:
+            others *= size
+        else:
+            del kept[twin]
+    return math.prod(kept), others
+
+
 @lowers("Reshape", moves=True)
 def reshape(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
     sizes = list(shape)
@@ -32,7 +45,7 @@ def reshape(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
             sizes[axis] = copied
     unknown = [axis for axis, size in enumerate(sizes) if hint(size) == -1 and size == -1]
     if unknown:
-        count, others = math.prod(x.shape), math.prod(sizes[: unknown[0]] + sizes[unknown[0] + 1 :])
+        count, others = _cancelled(x.shape, sizes[: unknown[0]] + sizes[unknown[0] + 1 :])
         if len(unknown) == 1 and not allowzero and others == 0:
             # A size that is only copied over cancels out, even if it is 0.
             kept = [axis for axis, size in enumerate(shape) if size == 0]

@@ -61,8 +61,10 @@ def partition(
     outputs: Sequence[str],
     weights: Weights,
     from_shapes: set[str],
+    opaque: set[str],
 ) -> list[Stretch | Instruction]:
-    cutter = _Cutter(weights, from_shapes)
+    """`opaque` are those of `from_shapes` that are read as data is."""
+    cutter = _Cutter(weights, from_shapes, opaque)
     for instruction in instructions:
         cutter.add(instruction)
     cutter.pull(outputs)
@@ -71,9 +73,9 @@ def partition(
 
 
 class _Cutter:
-    def __init__(self, weights: Weights, from_shapes: set[str]) -> None:
+    def __init__(self, weights: Weights, from_shapes: set[str], opaque: set[str]) -> None:
         self.stages: list[Stretch | Instruction] = []
-        self._weights, self._from_shapes = weights, from_shapes
+        self._weights, self._from_shapes, self._opaque = weights, from_shapes, opaque
         self._stretch = Stretch()
         self._producers: dict[str, Instruction] = {}
         self._readable: set[str] = set()
@@ -146,7 +148,7 @@ class _Cutter:
             producer = self._producers.get(name)
             if producer is None:
                 inputs.append(name)
-            elif not is_pure(producer.node):
+            elif not is_pure(producer.node) or name in self._opaque:
                 return False
             elif producer.node.op_type not in _SHAPE_ONLY:
                 if name not in self._from_shapes and producer.node.op_type not in _NOT_SHRINKING:

@@ -1,7 +1,8 @@
 """Sizes that a graph scales as floats and then rounds, as in `ceil(height / 7)`.
 
 The fraction in between is no size. So the rounding takes the fraction's own operands, and its
-result stays an expression of the input sizes.
+result stays an expression of the input sizes. Where that cannot be, the graph is cut, and the next
+stretch takes the result as a size of its own.
 """
 
 from __future__ import annotations
@@ -9,10 +10,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tynx_onnx._ir.dtypes import dtype_name
-from tynx_onnx._ir.graph import OnnxNode
-from tynx_onnx._ir.values import Value
-from tynx_onnx._operators.shape_arithmetic import rounded_fraction
-from tynx_onnx._runtime.interpreter import Environment, Instruction, OperatorInstruction
+from tynx_onnx._ir.graph import OnnxGraph, OnnxNode
+from tynx_onnx._ir.values import Value, as_array
+from tynx_onnx._operators.shape_arithmetic import RULES, rounded_fraction
+from tynx_onnx._runtime.interpreter import Environment, Instruction, OperatorInstruction, Weights
+
+_FINEST_FRACTION = 256
 
 
 class _Rounding(Instruction):
@@ -57,3 +60,30 @@ def with_exact_rounding(
             else:
                 changed[place] = _Rounding(instruction, fraction, types)
     return changed
+
+
+def _scales_exactly(node: OnnxNode, floats: set[str], weights: Weights) -> bool:
+    """Whether a Mul or a Div has a constant factor that `rounded_fraction` can take."""
+    factors = [weights[name] for name in node.inputs if name in weights.static]
+    is_short = all((as_array(factor) * _FINEST_FRACTION % 1 == 0).all() for factor in factors)
+    return is_short and not floats.issuperset(node.inputs)
+
+
+def without_expressions(graph: OnnxGraph, from_shapes: set[str], weights: Weights) -> set[str]:
+    """The integers that follow from sizes, but by no expression that a trace can hold."""
+    sized, floats, lost = set[str](), set[str](), set[str]()
+    for node in graph.walk():
+        if node.op_type in ("Shape", "Size"):
+            sized.update(node.outputs)
+        elif not (sized.isdisjoint(node.inputs) or from_shapes.isdisjoint(node.outputs)):
+            sized.update(node.outputs)
+            has_floats = not floats.isdisjoint(node.inputs)
+            if "float" in _target(node) or (has_floats and node.op_type != "Cast"):
+                floats.update(node.outputs)
+            if has_floats and node.op_type in ("Div", "Mul"):
+                is_kept = _scales_exactly(node, floats, weights)
+            else:
+                is_kept = node.op_type in (*RULES, "Identity") and "16" not in _target(node)
+            if not is_kept or not lost.isdisjoint(node.inputs):
+                lost.update(node.outputs)
+    return lost - floats

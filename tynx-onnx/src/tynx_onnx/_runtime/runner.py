@@ -13,7 +13,7 @@ from tynx_onnx._runtime import control_flow
 from tynx_onnx._runtime.expansion import ExpansionInstruction
 from tynx_onnx._runtime.interpreter import Environment, Instruction, OperatorInstruction, Weights
 from tynx_onnx._runtime.partition import Stretch, derived_from_shapes, partition
-from tynx_onnx._runtime.rounding import with_exact_rounding
+from tynx_onnx._runtime.rounding import with_exact_rounding, without_expressions
 from tynx_onnx._runtime.segment import Segment, Tracing
 from tynx_onnx._runtime.subgraphs import SubgraphInstruction
 
@@ -34,7 +34,9 @@ class Runner:
         instructions = [planner.instruction(node) for node in graph.nodes]
         instructions = with_exact_rounding(instructions, planner.from_shapes)
         live, final = set(graph.outputs), set(graph.outputs if for_caller else ())
-        parts = partition(instructions, graph.outputs, self.weights, planner.from_shapes)
+        parts = partition(
+            instructions, graph.outputs, self.weights, planner.from_shapes, planner.opaque
+        )
         whole = graph if len(parts) == 1 else None
         for part in reversed(parts):
             stage = (
@@ -90,7 +92,12 @@ class Planner:
         is_cpu = as_device(weights.device).type == "cpu"
         self._widens_halves = simplify and (is_cpu or bool(weights.computed))
         self.from_shapes = derived_from_shapes(graph, weights.static)
-        self.tracing = Tracing(weights, self.from_shapes, simplify, dynamic_axes or {}, precision)
+        # A cut is not worth its cost if only the batch varies, as hardly any such size reads it.
+        varies = any(any(axes) for axes in (dynamic_axes or {}).values())
+        self.opaque = without_expressions(graph, self.from_shapes, weights) if varies else set()
+        self.tracing = Tracing(
+            weights, self.from_shapes - self.opaque, simplify, dynamic_axes or {}, precision
+        )
 
     def runner(self, graph: OnnxGraph) -> Runner:
         return Runner(graph, self)
