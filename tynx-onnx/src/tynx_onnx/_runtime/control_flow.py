@@ -24,7 +24,13 @@ from tynx_onnx._ir.values import (
     describe,
 )
 from tynx_onnx._runtime.interpreter import Environment, Instruction
-from tynx_onnx._runtime.loop_bodies import Runs, keeps_its_condition, without_appends
+from tynx_onnx._runtime.loop_bodies import (
+    Runs,
+    keeps_its_condition,
+    without_appends,
+    without_invariants,
+)
+from tynx_onnx._runtime.loop_counts import Counters
 
 if TYPE_CHECKING:
     from tynx_onnx._runtime.runner import Runner
@@ -109,12 +115,14 @@ def _loop_step(index: int, states: list[Any], feeds: list[Any]) -> list[Value]:
 class LoopInstruction(_BodyInstruction):
     def __init__(self, node: OnnxNode, plan: _Plan) -> None:
         body, self._appended = without_appends(node.attributes["body"])
+        given = [name for place, name in enumerate(node.inputs[2:]) if place not in self._appended]
+        body, self._invariants = without_invariants(body, given)
         super().__init__(node, plan, body)
         states = len(body.inputs) - 2
         self._stacked = len(body.outputs) - 1 - states - len(self._appended)
         listed = range(self._stacked, self._stacked + len(self._appended))
         self._runs = Runs(node, self.body, _loop_step, states, 1, listed)
-        self._keeps_going = keeps_its_condition(body)
+        self._keeps_going, self._counters = keeps_its_condition(body), Counters(body)
 
     def compute(self, inputs: list[Value], environment: Environment) -> Sequence[Value]:
         limit, condition, *given = [*inputs, None, None][: max(len(inputs), 2)]
@@ -124,17 +132,18 @@ class LoopInstruction(_BodyInstruction):
         is_counted = trips is not None and (condition is None or self._keeps_going)
         flag: Value = _TRUE if condition is None or (going and self._keeps_going) else condition
         states = [value for place, value in enumerate(given) if place not in self._appended]
+        invariants = [states[place] for place in self._invariants]
+        states = [value for place, value in enumerate(states) if place not in self._invariants]
+        is_known = self._keeps_going
+        if going and condition is not None and (n := self._counters.trips(states, environment)):
+            trips, is_counted, is_known = n if trips is None else min(n, trips), True, True
         count, stacked = len(states), self._stacked
         runs: list[list[Tensor]] = [[] for _ in range(stacked)]
         items: list[list[Value]] = [[] for _ in range(stacked + len(self._appended))]
         iteration = 0
         while going and (trips is None or iteration < trips):
             number = Known(np.array(iteration, np.int64))
-            if (
-                self._keeps_going
-                and trips is not None
-                and (n := self._runs.length(trips - iteration))
-            ):
+            if is_known and trips is not None and (n := self._runs.length(trips - iteration)):
                 results = self._runs(n, [*states, number], environment)
                 for place, result in enumerate(results[count:]):
                     if place >= stacked:
@@ -148,6 +157,8 @@ class LoopInstruction(_BodyInstruction):
                     collected.append(result)
                 going = is_counted or bool(as_number(flag))
             states, iteration = results[:count], iteration + n
+        for place, invariant in zip(self._invariants, invariants, strict=True):
+            states.insert(place, invariant)
         for place, appended in zip(self._appended, items[stacked:], strict=True):
             states.insert(place, [*as_sequence(given[place]), *appended])
         first, device = 1 + len(given), environment.device

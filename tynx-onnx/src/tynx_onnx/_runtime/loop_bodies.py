@@ -1,4 +1,4 @@
-"""What makes a loop's iterations cheap: appends taken out of its body, and runs captured whole."""
+"""What makes a loop's iterations cheap: less in its body, and runs captured whole."""
 
 from __future__ import annotations
 
@@ -50,13 +50,40 @@ def without_appends(body: OnnxGraph) -> tuple[OnnxGraph, list[int]]:
     return OnnxGraph(nodes, inputs, outputs + items), list(appends)
 
 
-def keeps_its_condition(body: OnnxGraph) -> bool:
-    """Whether a Loop's body gives back the very condition that it was given."""
-    name = body.outputs[0]
+def _origin(body: OnnxGraph, name: str) -> str:
+    """The value that this one is a copy of."""
     for node in reversed(body.nodes):
         if node.outputs == (name,) and (node.domain, node.op_type) == ("", "Identity"):
             name = node.inputs[0]
-    return name == body.inputs[1]
+    return name
+
+
+def without_invariants(body: OnnxGraph, given: Sequence[str]) -> tuple[OnnxGraph, list[int]]:
+    """A Loop's body without the states that it only passes on, and their places.
+
+    It reads them from outside instead, by the names in `given`. Weights are often passed so.
+    """
+    pairs = enumerate(zip(body.inputs[2:], body.outputs[1:], given, strict=False))
+    # A copy of a sequence would keep the whole body out of a capture.
+    listed = {name for node in body.nodes if "Sequence" in node.op_type for name in node.inputs}
+    places = [
+        place
+        for place, (old, new, outer) in pairs
+        if outer and old not in listed and _origin(body, new) == old
+    ]
+    if not places:
+        return body, []
+    copies = [
+        OnnxNode("Identity", "", 1, "", (given[i],), (body.inputs[i + 2],), {}) for i in places
+    ]
+    inputs = [name for i, name in enumerate(body.inputs) if i - 2 not in places]
+    outputs = [name for i, name in enumerate(body.outputs) if i - 1 not in places]
+    return OnnxGraph(copies + body.nodes, inputs, outputs), places
+
+
+def keeps_its_condition(body: OnnxGraph) -> bool:
+    """Whether a Loop's body gives back the very condition that it was given."""
+    return _origin(body, body.outputs[0]) == body.inputs[1]
 
 
 Step = Callable[[int, list[Any], list[Any]], list[Value]]
