@@ -160,7 +160,7 @@ def test_forms_that_take_several_operators(function):
     exported(function, *IMAGES)
 
 
-@pytest.mark.parametrize("cell", ["lstm", "gru", "gru_reset_first", "rnn_tanh", "rnn_relu"])
+@pytest.mark.parametrize("cell", primitives.recurrent.GATES)
 @pytest.mark.parametrize("reverse", [False, True])
 def test_recurrent_cells_with_lengths(cell, reverse):
     rows = 4 * primitives.recurrent.GATES[cell]
@@ -171,7 +171,7 @@ def test_recurrent_cells_with_lengths(cell, reverse):
         return recurrent.many(x, *weights, h, -h, lengths, cell=cell, reverse=reverse)
 
     model = exported(function, [floats(5, 3, 3), floats(3, 4)], [floats(2, 6, 3), floats(6, 4)])
-    assert cell.partition("_")[0].upper() in operators(model)
+    assert cell.replace("+", "_").partition("_")[0].upper() in operators(model)
 
 
 def test_random_draws_stay_random():

@@ -7,6 +7,7 @@ import tynx
 from tynx.extend import primitives
 
 GATES = {"rnn_tanh": 1, "rnn_relu": 1, "gru": 3, "gru_reset_first": 3, "lstm": 4}
+GATES |= {f"{kind}+{how}": n for kind, n in GATES.items() if n > 1 for how in ("relu", "hard")}
 
 
 @pytest.fixture(params=[1, 3], ids=["1 thread", "3 threads"])

@@ -136,6 +136,12 @@ def recurrent():
         )
         if name == "RNN":
             yield Node(*given, **common, activations=["Relu", "Tanh"][:ways])
+        if name != "RNN":
+            relu, hard = ["Sigmoid", "Relu", "Relu"], ["HardSigmoid", "Tanh", "Tanh"]
+            yield Node(*given, **common, activations=relu[: gates - 1] * ways)
+            for alpha in (0.2, 0.25):
+                settings = {"activation_alpha": [alpha] * ways, "activation_beta": [0.5] * ways}
+                yield Node(*given, **common, **settings, activations=hard[: gates - 1] * ways)
         if name == "GRU":
             yield Node(*given, **common, linear_before_reset=1)
             yield Node(*given, **common, linear_before_reset=1, clip=0.7)

@@ -4,10 +4,9 @@ use std::ops::Range;
 
 use tynx_burn::{Buffers, DType, Result, Settings, Spec, Specs, ensure};
 
-use super::{Cell, Layer, Panels, Sequence, expect, gate, is_live, over_samples};
+use super::{Cell, Functions, Layer, Panels, Sequence, expect, gate, is_live, over_samples};
 use crate::memory::Scratch;
 use crate::primitives::Primitive;
-use crate::simd::math::tanh;
 use crate::simd::{Simd, for_vectors, vectorized};
 use crate::tensor::Tensor;
 
@@ -85,7 +84,7 @@ impl Primitive for Backward {
                 for (row, fed) in fed.chunks_exact_mut(width).enumerate() {
                     match live(&row) {
                         true => through_gates(
-                            cell,
+                            layer,
                             kept(row),
                             fed,
                             &mut gh[state(row)],
@@ -103,13 +102,8 @@ impl Primitive for Backward {
                         share,
                     );
                     for row in (0..count).filter(live) {
-                        let Kept { gates, before, .. } = kept(row);
-                        for (i, (&g, gh)) in
-                            scaled[state(row)].iter().zip(&mut gh[state(row)]).enumerate()
-                        {
-                            *gh += g * gates[i];
-                            fed[row * width + i] = g * before[i] * gates[i] * (1.0 - gates[i]);
-                        }
+                        let (fed, gh) = (&mut fed[row * width..], &mut gh[state(row)]);
+                        through_reset(layer.functions, kept(row), &scaled[state(row)], fed, gh);
                     }
                 }
                 let recalled = all_recalled.map(|all| {
@@ -132,13 +126,13 @@ impl Primitive for Backward {
     }
 }
 
-vectorized!(fn through_gates(cell: Cell, kept: Kept, fed: &mut [f32], gh: &mut [f32], gc: &mut [f32]) = through_gates_with);
+vectorized!(fn through_gates(layer: Layer, kept: Kept, fed: &mut [f32], gh: &mut [f32], gc: &mut [f32]) = through_gates_with);
 
 /// Writes the gradients of the gates' sums, and leaves in `gh` and `gc` what reaches the earlier
 /// states without passing the weights.
 #[inline(always)]
 fn through_gates_with<V: Simd>(
-    cell: Cell,
+    Layer { cell, functions: f, .. }: Layer,
     kept: Kept,
     fed: &mut [f32],
     gh: &mut [f32],
@@ -158,32 +152,50 @@ fn through_gates_with<V: Simd>(
             let extra = V::read(&kept.extra[at.clone()]);
             let mut direct = V::zero();
             match cell {
-                Cell::Tanh => (g * (one - read!(0) * read!(0))).write(&mut fed[at.clone()]),
-                Cell::Relu => {
-                    V::select(V::zero().lt(read!(0)), g, V::zero()).write(&mut fed[at.clone()])
-                }
+                Cell::Plain => f.through_squash(g, read!(0)).write(&mut fed[at.clone()]),
                 Cell::Gru | Cell::GruResetFirst => {
                     let (reset, keep, candidate) = (read!(0), read!(1), read!(2));
                     let change = V::read(&kept.before[at.clone()]) - candidate;
-                    let of_candidate = g * (one - keep) * (one - candidate * candidate);
-                    (of_candidate * extra * reset * (one - reset)).write(&mut fed[at.clone()]);
-                    (g * change * keep * (one - keep)).write(&mut fed[gate(&at, 1, size)]);
+                    let of_candidate = f.through_squash(g * (one - keep), candidate);
+                    f.through_gate(of_candidate * extra, reset).write(&mut fed[at.clone()]);
+                    f.through_gate(g * change, keep).write(&mut fed[gate(&at, 1, size)]);
                     of_candidate.write(&mut fed[gate(&at, 2, size)]);
                     direct = g * keep;
                 }
                 Cell::Lstm => {
                     let (admit, keep, candidate, emit) = (read!(0), read!(1), read!(2), read!(3));
-                    let shown = tanh(keep.mul_add(extra, admit * candidate));
-                    let of_c = (g * emit).mul_add(one - shown * shown, V::read(&gc[at.clone()]));
-                    (of_c * candidate * admit * (one - admit)).write(&mut fed[at.clone()]);
-                    (of_c * extra * keep * (one - keep)).write(&mut fed[gate(&at, 1, size)]);
-                    (of_c * admit * (one - candidate * candidate))
-                        .write(&mut fed[gate(&at, 2, size)]);
-                    (g * shown * emit * (one - emit)).write(&mut fed[gate(&at, 3, size)]);
+                    let shown = f.squash(keep.mul_add(extra, admit * candidate));
+                    let of_c = f.through_squash(g * emit, shown) + V::read(&gc[at.clone()]);
+                    f.through_gate(of_c * candidate, admit).write(&mut fed[at.clone()]);
+                    f.through_gate(of_c * extra, keep).write(&mut fed[gate(&at, 1, size)]);
+                    f.through_squash(of_c * admit, candidate).write(&mut fed[gate(&at, 2, size)]);
+                    f.through_gate(g * shown, emit).write(&mut fed[gate(&at, 3, size)]);
                     (of_c * keep).write(&mut gc[at.clone()]);
                 }
             }
             direct.write(&mut gh[at]);
+        },
+    );
+}
+
+vectorized!(fn through_reset(f: Functions, kept: Kept, g: &[f32], fed: &mut [f32], gh: &mut [f32]) = through_reset_with);
+
+/// Shares `g`, the gradient of a GRU's scaled state, between its reset gate and that state.
+#[inline(always)]
+fn through_reset_with<V: Simd>(
+    f: Functions,
+    kept: Kept,
+    g: &[f32],
+    fed: &mut [f32],
+    gh: &mut [f32],
+) {
+    for_vectors::<V>(
+        0..g.len(),
+        #[inline(always)]
+        |at: Range<usize>| {
+            let (g, reset) = (V::read(&g[at.clone()]), V::read(&kept.gates[at.clone()]));
+            g.mul_add(reset, V::read(&gh[at.clone()])).write(&mut gh[at.clone()]);
+            f.through_gate(g * V::read(&kept.before[at.clone()]), reset).write(&mut fed[at]);
         },
     );
 }

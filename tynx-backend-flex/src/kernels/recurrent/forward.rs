@@ -4,12 +4,11 @@ use std::ops::Range;
 
 use tynx_burn::{Buffers, DType, Result, Settings, Spec, Specs, ensure};
 
-use super::{Cell, Layer, Panels, Sequence, expect, gate, is_live, over_samples};
+use super::{Cell, Functions, Layer, Panels, Sequence, expect, gate, is_live, over_samples};
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::matmul::matmul;
 use crate::memory::Scratch;
 use crate::primitives::Primitive;
-use crate::simd::math::{sigmoid, tanh};
 use crate::simd::{Simd, for_vectors, vectorized};
 use crate::tensor::Tensor;
 
@@ -99,7 +98,7 @@ impl<const KEEPS: bool> Primitive for Forward<KEEPS> {
                     weight.add_product((h, size), (gates, width), count, share);
                 }
                 if let Some(late_weight) = &late_weight {
-                    reset(size, gates, h, extra);
+                    reset(layer.functions, size, gates, h, extra);
                     late_weight.add_product(
                         (extra, size),
                         (&mut gates[2 * size..], width),
@@ -107,7 +106,7 @@ impl<const KEEPS: bool> Primitive for Forward<KEEPS> {
                         share,
                     );
                 }
-                activate(cell, size, gates, &recalled, h, c, extra);
+                activate(layer, size, gates, &recalled, h, c, extra);
                 y.copy_from_slice(h);
                 for sample in samples.clone().filter(|&sample| !is_live(lengths, sample, step)) {
                     let row = (sample - samples.start) * size..(sample - samples.start + 1) * size;
@@ -136,32 +135,38 @@ fn fed(inputs: &[Tensor], hidden_bias: &[f32], cell: Cell, shape: &[usize]) -> R
     matmul(&inputs[0], &inputs[1].clone().permute(&[1, 0]), epilogue, &Spec::new(shape, DType::F32))
 }
 
-vectorized!(fn reset(size: usize, gates: &mut [f32], h: &[f32], scaled: &mut [f32]) = reset_with);
+vectorized!(fn reset(f: Functions, size: usize, gates: &mut [f32], h: &[f32], scaled: &mut [f32]) = reset_with);
 
 /// Activates a GRU's first two gates, and scales the state by the first.
 #[inline(always)]
-fn reset_with<V: Simd>(size: usize, gates: &mut [f32], h: &[f32], scaled: &mut [f32]) {
+fn reset_with<V: Simd>(
+    f: Functions,
+    size: usize,
+    gates: &mut [f32],
+    h: &[f32],
+    scaled: &mut [f32],
+) {
     for (row, gates) in gates.chunks_exact_mut(3 * size).enumerate() {
         for_vectors::<V>(
             0..size,
             #[inline(always)]
             |at| {
                 let (state, second) = (gate(&at, row, size), gate(&at, 1, size));
-                let reset = sigmoid(V::read(&gates[at.clone()]));
+                let reset = f.gate(V::read(&gates[at.clone()]));
                 reset.write(&mut gates[at]);
-                sigmoid(V::read(&gates[second.clone()])).write(&mut gates[second]);
+                f.gate(V::read(&gates[second.clone()])).write(&mut gates[second]);
                 (reset * V::read(&h[state.clone()])).write(&mut scaled[state]);
             },
         );
     }
 }
 
-vectorized!(fn activate(cell: Cell, size: usize, gates: &mut [f32], recalled: &[f32], h: &mut [f32], c: &mut [f32], extra: &mut [f32]) = activate_with);
+vectorized!(fn activate(layer: Layer, size: usize, gates: &mut [f32], recalled: &[f32], h: &mut [f32], c: &mut [f32], extra: &mut [f32]) = activate_with);
 
 /// Activates the gates in place, and moves the states on by one step.
 #[inline(always)]
 fn activate_with<V: Simd>(
-    cell: Cell,
+    Layer { cell, functions: f, .. }: Layer,
     size: usize,
     gates: &mut [f32],
     recalled: &[f32],
@@ -188,36 +193,32 @@ fn activate_with<V: Simd>(
                 }
                 let old = V::read(&h[at.clone()]);
                 let new = match cell {
-                    Cell::Tanh | Cell::Relu => {
+                    Cell::Plain => {
                         V::zero().write(&mut extra[at.clone()]);
-                        activated!(0, |x| if cell == Cell::Tanh {
-                            tanh(x)
-                        } else {
-                            V::zero().max(x)
-                        })
+                        activated!(0, |x| f.squash(x))
                     }
                     Cell::Gru => {
                         let recalled = &recalled[row * width..];
-                        let reset = activated!(0, |x| sigmoid(x + V::read(&recalled[at.clone()])));
+                        let reset = activated!(0, |x| f.gate(x + V::read(&recalled[at.clone()])));
                         let keep =
-                            activated!(1, |x| sigmoid(x + V::read(&recalled[gate(&at, 1, size)])));
+                            activated!(1, |x| f.gate(x + V::read(&recalled[gate(&at, 1, size)])));
                         let memory = V::read(&recalled[gate(&at, 2, size)]);
                         memory.write(&mut extra[at.clone()]);
-                        let candidate = activated!(2, |x| tanh(reset.mul_add(memory, x)));
+                        let candidate = activated!(2, |x| f.squash(reset.mul_add(memory, x)));
                         keep.mul_add(old - candidate, candidate)
                     }
                     Cell::GruResetFirst => {
-                        let candidate = activated!(2, |x| tanh(x));
+                        let candidate = activated!(2, |x| f.squash(x));
                         V::read(&gates[gate(&at, 1, size)]).mul_add(old - candidate, candidate)
                     }
                     Cell::Lstm => {
                         let (admit, keep) =
-                            (activated!(0, |x| sigmoid(x)), activated!(1, |x| sigmoid(x)));
+                            (activated!(0, |x| f.gate(x)), activated!(1, |x| f.gate(x)));
                         let memory = V::read(&c[at.clone()]);
                         memory.write(&mut extra[at.clone()]);
-                        let memory = keep.mul_add(memory, admit * activated!(2, |x| tanh(x)));
+                        let memory = keep.mul_add(memory, admit * activated!(2, |x| f.squash(x)));
                         memory.write(&mut c[at.clone()]);
-                        activated!(3, |x| sigmoid(x)) * tanh(memory)
+                        activated!(3, |x| f.gate(x)) * f.squash(memory)
                     }
                 };
                 new.write(&mut h[at]);

@@ -5,6 +5,7 @@
 
 mod backward;
 mod forward;
+mod functions;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use tynx_burn::{DType, Result, Settings, Spec, bail, ensure};
 
 pub use backward::Backward;
 pub use forward::Forward;
+use functions::Functions;
 
 use super::gemm::micro::{Kernels, TILE_ROWS};
 use super::gemm::{Matrix, Right, Stack, Target, multiply};
@@ -29,8 +31,7 @@ const PARALLEL_WORK: usize = 600_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Cell {
-    Tanh,
-    Relu,
+    Plain,
     Gru,
     GruResetFirst,
     Lstm,
@@ -39,25 +40,28 @@ enum Cell {
 #[derive(Clone, Copy, Debug)]
 struct Layer {
     cell: Cell,
+    functions: Functions,
     reverse: bool,
 }
 
 impl Layer {
     fn parse(settings: &dyn Settings) -> Result<Self> {
-        let cell = match settings.text("cell")?.as_str() {
-            "rnn_tanh" => Cell::Tanh,
-            "rnn_relu" => Cell::Relu,
-            "gru" => Cell::Gru,
-            "gru_reset_first" => Cell::GruResetFirst,
-            "lstm" => Cell::Lstm,
-            other => bail!(Value, "expected a kind of recurrent cell, got {other:?}"),
+        let name = settings.text("cell")?;
+        let (kind, variant) = name.split_once('+').unwrap_or((&name, ""));
+        let cell = match (kind, variant) {
+            ("rnn_tanh" | "rnn_relu", "") => Cell::Plain,
+            ("gru", "" | "relu" | "hard") => Cell::Gru,
+            ("gru_reset_first", "" | "relu" | "hard") => Cell::GruResetFirst,
+            ("lstm", "" | "relu" | "hard") => Cell::Lstm,
+            _ => bail!(Value, "expected a kind of recurrent cell, got {name:?}"),
         };
-        Ok(Self { cell, reverse: settings.flag("reverse")? })
+        let functions = Functions { is_hard: variant == "hard", is_relu: name.ends_with("relu") };
+        Ok(Self { cell, functions, reverse: settings.flag("reverse")? })
     }
 
     fn gates(self) -> usize {
         match self.cell {
-            Cell::Tanh | Cell::Relu => 1,
+            Cell::Plain => 1,
             Cell::Gru | Cell::GruResetFirst => 3,
             Cell::Lstm => 4,
         }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,51 +24,73 @@ _MAX_STEP_WORK = 1 << 26
 
 # Each gives the activated gates g0 …, the `next` h and the `extra` that its gradient needs.
 _CELLS = {
-    "rnn_tanh": "let g0 = tanh_f32(a(0) + b(0) + r(0)); let next = g0; let extra = 0.0;",
-    "rnn_relu": "let g0 = maximum_f32(a(0) + b(0) + r(0), 0.0); let next = g0; let extra = 0.0;",
+    "rnn": "let g0 = SQUASH[a(0) + b(0) + r(0)]; let next = g0; let extra = 0.0;",
     "gru": """
-        let g0 = sigmoid_f32(a(0) + b(0) + r(0));
-        let g1 = sigmoid_f32(a(1) + b(1) + r(1));
+        let g0 = GATE[a(0) + b(0) + r(0)];
+        let g1 = GATE[a(1) + b(1) + r(1)];
         let extra = b(2) + r(2);
-        let g2 = tanh_f32(a(2) + g0 * extra);
+        let g2 = SQUASH[a(2) + g0 * extra];
         let next = g2 + g1 * (hidden[unit] - g2);""",
     "gru_reset_first": """
-        let g0 = sigmoid_f32(a(0) + b(0) + r(0));
-        let g1 = sigmoid_f32(a(1) + b(1) + r(1));
+        let g0 = GATE[a(0) + b(0) + r(0)];
+        let g1 = GATE[a(1) + b(1) + r(1)];
         let extra = shares[unit];
-        let g2 = tanh_f32(a(2) + b(2) + r(2));
+        let g2 = SQUASH[a(2) + b(2) + r(2)];
         let next = g2 + g1 * (hidden[unit] - g2);""",
     "lstm": """
-        let g0 = sigmoid_f32(a(0) + b(0) + r(0));
-        let g1 = sigmoid_f32(a(1) + b(1) + r(1));
-        let g2 = tanh_f32(a(2) + b(2) + r(2));
-        let g3 = sigmoid_f32(a(3) + b(3) + r(3));
+        let g0 = GATE[a(0) + b(0) + r(0)];
+        let g1 = GATE[a(1) + b(1) + r(1)];
+        let g2 = SQUASH[a(2) + b(2) + r(2)];
+        let g3 = GATE[a(3) + b(3) + r(3)];
         let extra = memory[unit];
         let remembered = g1 * extra + g0 * g2;
-        let next = g3 * tanh_f32(remembered);
+        let next = g3 * SQUASH[remembered];
         memory[unit] = select(extra, remembered, live);""",
 }
 _GRU_SLOPES = """
-    let d2 = g * (1.0 - gates(1)) * (1.0 - gates(2) * gates(2));
-    let d1 = g * (before(0) - gates(2)) * gates(1) * (1.0 - gates(1));
+    let d2 = g * (1.0 - gates(1)) * SQUASH_SLOPE[gates(2)];
+    let d1 = g * (before(0) - gates(2)) * GATE_SLOPE[gates(1)];
     let direct = g * gates(1);"""
 # From g, the gradient of the step's h, each gives those of the gates d0 … before their activation,
 # and what reaches the old h other than through the weights.
 _SLOPES = {
-    "rnn_tanh": "let d0 = g * (1.0 - gates(0) * gates(0)); let direct = 0.0;",
-    "rnn_relu": "let d0 = select(0.0, g, gates(0) > 0.0); let direct = 0.0;",
-    "gru": f"{_GRU_SLOPES} let d0 = d2 * extra(0) * gates(0) * (1.0 - gates(0));",
-    "gru_reset_first": f"{_GRU_SLOPES} let d0 = r(2) * before(0) * gates(0) * (1.0 - gates(0));",
+    "rnn": "let d0 = g * SQUASH_SLOPE[gates(0)]; let direct = 0.0;",
+    "gru": f"{_GRU_SLOPES} let d0 = d2 * extra(0) * GATE_SLOPE[gates(0)];",
+    "gru_reset_first": f"{_GRU_SLOPES} let d0 = r(2) * before(0) * GATE_SLOPE[gates(0)];",
     "lstm": """
-        let shown = tanh_f32(gates(1) * extra(0) + gates(0) * gates(2));
-        let gc = memory[unit] + g * gates(3) * (1.0 - shown * shown);
-        let d0 = gc * gates(2) * gates(0) * (1.0 - gates(0));
-        let d1 = gc * extra(0) * gates(1) * (1.0 - gates(1));
-        let d2 = gc * gates(0) * (1.0 - gates(2) * gates(2));
-        let d3 = g * shown * gates(3) * (1.0 - gates(3));
+        let shown = SQUASH[gates(1) * extra(0) + gates(0) * gates(2)];
+        let gc = memory[unit] + g * gates(3) * SQUASH_SLOPE[shown];
+        let d0 = gc * gates(2) * GATE_SLOPE[gates(0)];
+        let d1 = gc * extra(0) * GATE_SLOPE[gates(1)];
+        let d2 = gc * gates(0) * SQUASH_SLOPE[gates(2)];
+        let d3 = g * shown * GATE_SLOPE[gates(3)];
         let direct = 0.0;
         memory[unit] = select(memory[unit], gc * gates(1), live);""",
 }
+# A cell's functions of @, and their slopes in terms of their results, by how its name ends.
+_USUAL = {
+    "GATE": "sigmoid_f32(@)",
+    "GATE_SLOPE": "(@ * (1.0 - @))",
+    "SQUASH": "tanh_f32(@)",
+    "SQUASH_SLOPE": "(1.0 - @ * @)",
+}
+_VARIANTS = {
+    "relu": {"SQUASH": "maximum_f32(@, 0.0)", "SQUASH_SLOPE": "f32(@ > 0.0)"},
+    "hard": {
+        "GATE": "minimum_f32(maximum_f32(0.2 * (@) + 0.5, 0.0), 1.0)",
+        "GATE_SLOPE": "select(0.0, 0.2, (@ > 0.0) & (@ < 1.0))",
+    },
+}
+
+
+def _kind(cell: str) -> str:
+    return "rnn" if cell.startswith("rnn") else cell.partition("+")[0]
+
+
+def _spelt(cell: str, code: str) -> str:
+    """The code with this cell's functions."""
+    forms = _USUAL | _VARIANTS.get(cell[-4:], {})
+    return re.sub(r"([A-Z_]+)\[(.*?)]", lambda use: forms[use[1]].replace("@", use[2]), code)
 
 
 def accepts(adapter: Adapter, primitive: str, inputs: Sequence[Spec]) -> bool:
@@ -144,11 +167,12 @@ def _forward(
 
     kept = ["hidden[unit]", "extra", *(f"g{gate}" for gate in range(gates))] * keeps
     written = ["select(0.0, next, live)", *kept]
-    code = _CELLS[cell] + "".join(f"put({line}, {value});" for line, value in enumerate(written))
+    code = _spelt(cell, _CELLS[_kind(cell)])
+    code += "".join(f"put({line}, {value});" for line, value in enumerate(written))
     code += "hidden[unit] = select(hidden[unit], next, live);"
     phases = [Phase(code, "hidden[k]", range(gates))]
-    if cell == "gru_reset_first":
-        reset = "shares[unit] = sigmoid_f32(a(0) + b(0) + r(0)) * hidden[unit];"
+    if _kind(cell) == "gru_reset_first":
+        reset = _spelt(cell, "shares[unit] = GATE[a(0) + b(0) + r(0)] * hidden[unit];")
         phases = [Phase(reset, "hidden[k]", range(2)), Phase(code, "shares[k]", range(2, 3))]
     lined, states = _through_time(
         planner,
@@ -173,16 +197,17 @@ def _backward(planner: Planner, *operands: Value, cell: str, reverse: bool) -> l
 
     # Only a GRU's state has another share in a gate than its input has.
     fed = [f"select(0.0, d{gate}, live)" for gate in range(gates)]
-    recalled = [*fed[:2], "select(0.0, d2 * gates(0), live)"] if cell == "gru" else fed
+    recalled = [*fed[:2], "select(0.0, d2 * gates(0), live)"] if _kind(cell) == "gru" else fed
     written = fed if recalled is fed else fed + recalled
     start, state = "let g = hidden[unit] + gy(0);", f"shares[gate * {size}u + k]"
-    code = start + _SLOPES[cell] + "".join(f"put({i}, {value});" for i, value in enumerate(written))
+    code = start + _spelt(cell, _SLOPES[_kind(cell)])
+    code += "".join(f"put({i}, {value});" for i, value in enumerate(written))
     code += "".join(f"shares[{i * size}u + unit] = {value};" for i, value in enumerate(recalled))
     code += "hidden[unit] = select(hidden[unit], direct, live);"
     terms = [f"r({gate})" for gate in range(gates)]
     phases, recalls = [Phase(code)], range(gates)
-    if cell == "gru_reset_first":
-        candidate = Phase(f"{start} {_GRU_SLOPES} shares[{2 * size}u + unit] = d2;")
+    if _kind(cell) == "gru_reset_first":
+        candidate = Phase(f"{start} {_spelt(cell, _GRU_SLOPES)} shares[{2 * size}u + unit] = d2;")
         phases, recalls = [candidate, Phase(code, state, range(2, 3))], range(2)
         terms[2] = "r(2) * gates(0)"
     phases.append(Phase(f"hidden[unit] += select(0.0, {' + '.join(terms)}, live);", state, recalls))

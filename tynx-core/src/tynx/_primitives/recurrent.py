@@ -26,6 +26,24 @@ from tynx._primitives.sources import zeros_as
 from tynx._primitives.splitting import pieces
 
 GATES = {"rnn_tanh": 1, "rnn_relu": 1, "gru": 3, "gru_reset_first": 3, "lstm": 4}
+GATES |= {f"{kind}+{how}": n for kind, n in GATES.items() if n > 1 for how in ("relu", "hard")}
+
+
+class _Cell:
+    """A kind of cell with its two functions, and their slopes in terms of their results."""
+
+    def __init__(self, name: str) -> None:
+        self.kind, self._is_hard = name.partition("+")[0], name.endswith("hard")
+        self.squash = relu if name.endswith("relu") else tanh
+
+    def gate(self, x: Tensor) -> Tensor:
+        return 1 - relu(1 - relu(x * 0.2 + 0.5)) if self._is_hard else sigmoid(x)
+
+    def through_gate(self, g: Tensor, y: Tensor) -> Tensor:
+        return keep_where((y > 0) & (y < 1), g * 0.2) if self._is_hard else g * y * (1 - y)
+
+    def through_squash(self, g: Tensor, y: Tensor) -> Tensor:
+        return keep_where(y > 0, g) if self.squash is relu else g * (1 - y * y)
 
 
 def _rule(
@@ -80,30 +98,30 @@ def _backward_rule(gy: Operand, *operands: Operand, cell: str, reverse: bool) ->
 
 
 def _step(
-    cell: str, fed: Tensor, h: Tensor, c: Tensor, weights: list[Tensor], bias: Tensor
+    cell: _Cell, fed: Tensor, h: Tensor, c: Tensor, weights: list[Tensor], bias: Tensor
 ) -> tuple[Tensor, Tensor, list[Tensor], Tensor]:
     """The next states, the activated gates and the `extra` value that the gradient needs.
 
     `fed` is the input's share of the gates, and `weights` are transposed.
     """
-    size = h.shape[1]
+    size, kind, gate, squash = h.shape[1], cell.kind, cell.gate, cell.squash
     recalled = matmul(h, weights[0])
-    if cell == "lstm":
+    if kind == "lstm":
         admit, keep, candidate, emit = pieces(fed + recalled, 1, [size] * 4)
-        admit, keep, candidate, emit = sigmoid(admit), sigmoid(keep), tanh(candidate), sigmoid(emit)
+        admit, keep, candidate, emit = gate(admit), gate(keep), squash(candidate), gate(emit)
         new_c = keep * c + admit * candidate
-        return emit * tanh(new_c), new_c, [admit, keep, candidate, emit], c
-    if GATES[cell] == 1:
-        h = (tanh if cell == "rnn_tanh" else relu)(fed + recalled)
+        return emit * squash(new_c), new_c, [admit, keep, candidate, emit], c
+    if GATES[kind] == 1:
+        h = squash(fed + recalled)
         return h, c, [h], zeros_as(h)
     fed_gates, fed_candidate = pieces(fed, 1, [2 * size, size])
-    if cell == "gru":
+    if kind == "gru":
         recalled, extra = pieces(recalled + bias, 1, [2 * size, size])
-    reset, keep = pieces(sigmoid(fed_gates + recalled), 1, [size] * 2)
-    if cell != "gru":
+    reset, keep = pieces(gate(fed_gates + recalled), 1, [size] * 2)
+    if kind != "gru":
         extra = reset * h
-    candidate = tanh(
-        fed_candidate + (reset * extra if cell == "gru" else matmul(extra, weights[1]))
+    candidate = squash(
+        fed_candidate + (reset * extra if kind == "gru" else matmul(extra, weights[1]))
     )
     return candidate + keep * (h - candidate), c, [reset, keep, candidate], extra
 
@@ -128,20 +146,20 @@ def _live(lengths: Tensor, step: int) -> Tensor:
 def _unrolled(*operands: Tensor, cell: str, reverse: bool, keeps: bool = True) -> list[Tensor]:
     x, input_weight, hidden_weight, input_bias, hidden_bias, h, c, *lengths = operands
     steps, (batch, size) = int(x.shape[0]), h.shape
-    weights = [transposed(hidden_weight)]
-    if cell == "gru_reset_first":
+    weights, own = [transposed(hidden_weight)], _Cell(cell)
+    if own.kind == "gru_reset_first":
         weights = pieces(weights[0], 1, [2 * size, size])
     # One product feeds every step. A GRU's reset gate scales its hidden bias, so that stays apart.
-    bias = input_bias if cell == "gru" else input_bias + hidden_bias
+    bias = input_bias if own.kind == "gru" else input_bias + hidden_bias
     fed = pieces(matmul(_rows(x), transposed(input_weight)) + bias, 0, [batch] * steps)
     made = {}
     for step in reversed(range(steps)) if reverse else range(steps):
-        y, new_c, gates, extra = _step(cell, fed[step], h, c, weights, hidden_bias)
+        y, new_c, gates, extra = _step(own, fed[step], h, c, weights, hidden_bias)
         kept = (concat(*gates, axis=1), h, extra) if keeps else ()
         if lengths:
             live = _live(lengths[0], step)
             y, h = keep_where(live, y), where(live, y, h)
-            c = where(live, new_c, c) if cell == "lstm" else c
+            c = where(live, new_c, c) if own.kind == "lstm" else c
         else:
             h, c = y, new_c
         made[step] = (y, *kept)
@@ -153,36 +171,36 @@ def _unrolled(*operands: Tensor, cell: str, reverse: bool, keeps: bool = True) -
 
 
 def _step_back(
-    cell: str, g: Tensor, gc: Tensor, gates: Tensor, before: Tensor, extra: Tensor, weight: Tensor
+    cell: _Cell, g: Tensor, gc: Tensor, gates: Tensor, before: Tensor, extra: Tensor, weight: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of the input's and the state's shares of the gates, and of the old states."""
-    size = g.shape[1]
-    if GATES[cell] == 1:
-        fed = g * (1 - gates * gates) if cell == "rnn_tanh" else keep_where(gates > 0, g)
+    size, through_gate, through_squash = g.shape[1], cell.through_gate, cell.through_squash
+    if GATES[cell.kind] == 1:
+        fed = through_squash(g, gates)
         return fed, fed, matmul(fed, weight), gc
-    if cell == "lstm":
+    if cell.kind == "lstm":
         admit, keep, candidate, emit = pieces(gates, 1, [size] * 4)
-        shown = tanh(keep * extra + admit * candidate)
-        gc = gc + g * emit * (1 - shown * shown)
+        shown = cell.squash(keep * extra + admit * candidate)
+        gc = gc + through_squash(g * emit, shown)
         fed = concat(
-            gc * candidate * admit * (1 - admit),
-            gc * extra * keep * (1 - keep),
-            gc * admit * (1 - candidate * candidate),
-            g * shown * emit * (1 - emit),
+            through_gate(gc * candidate, admit),
+            through_gate(gc * extra, keep),
+            through_squash(gc * admit, candidate),
+            through_gate(g * shown, emit),
             axis=1,
         )
         return fed, fed, matmul(fed, weight), gc * keep
     reset, keep, candidate = pieces(gates, 1, [size] * 3)
-    of_candidate = g * (1 - keep) * (1 - candidate * candidate)
-    of_keep, slope = g * (before - candidate) * keep * (1 - keep), reset * (1 - reset)
-    if cell == "gru":
-        of_reset = of_candidate * extra * slope
+    of_candidate = through_squash(g * (1 - keep), candidate)
+    of_keep = through_gate(g * (before - candidate), keep)
+    if cell.kind == "gru":
+        of_reset = through_gate(of_candidate * extra, reset)
         recalled = concat(of_reset, of_keep, of_candidate * reset, axis=1)
         fed = concat(of_reset, of_keep, of_candidate, axis=1)
         return fed, recalled, g * keep + matmul(recalled, weight), gc
     early, late = pieces(weight, 0, [2 * size, size])
     of_scaled = matmul(of_candidate, late)
-    of_gates = concat(of_scaled * before * slope, of_keep, axis=1)
+    of_gates = concat(through_gate(of_scaled * before, reset), of_keep, axis=1)
     fed = concat(of_gates, of_candidate, axis=1)
     return fed, fed, g * keep + of_scaled * reset + matmul(of_gates, early), gc
 
@@ -194,7 +212,7 @@ def _unrolled_back(*operands: Tensor, cell: str, reverse: bool) -> list[Tensor]:
     for step in range(len(steps)) if reverse else reversed(range(len(steps))):
         g, step_gates, step_before, step_extra = steps[step]
         *shares, new_h, new_c = _step_back(
-            cell, gh + g, gc, step_gates, step_before, step_extra, weight
+            _Cell(cell), gh + g, gc, step_gates, step_before, step_extra, weight
         )
         if lengths:
             live = _live(lengths[0], step)
@@ -209,13 +227,14 @@ def _unrolled_back(*operands: Tensor, cell: str, reverse: bool) -> list[Tensor]:
 
 
 class _RecurrentNode(JointNode):
-    __slots__ = ("settings", "specs")
+    __slots__ = ("kind", "settings", "specs")
 
     name = "recurrent"
 
     def __init__(self, operands: list[Tensor], kept: Sequence[Tensor], **settings: Any) -> None:
         saved = [*operands, *kept]
         super().__init__([x._node for x in operands], list(map(buffer_of, saved)))
+        self.kind = _Cell(settings["cell"]).kind
         self.settings, self.specs = settings, [(x.shape, x.dtype, x.device) for x in saved]
 
     def backward(self, gradient: dict[int, Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
@@ -233,7 +252,7 @@ class _RecurrentNode(JointNode):
             *seeds, gates, before, extra, hidden_weight, *lengths, **self.settings
         )
         fed = _rows(fed)
-        recalled = _rows(recalled) if self.settings["cell"] == "gru" else fed
+        recalled = _rows(recalled) if self.kind == "gru" else fed
         shares: list[Tensor | None] = [None, None, None, None, None, gh, gc]
         if needs[0]:
             shares[0] = reshape(matmul(fed, input_weight), shape=x.shape)
@@ -247,7 +266,7 @@ class _RecurrentNode(JointNode):
         return shares
 
     def _of_hidden_weight(self, recalled: Tensor, before: Tensor, extra: Tensor) -> Tensor:
-        if self.settings["cell"] != "gru_reset_first":
+        if self.kind != "gru_reset_first":
             return matmul(recalled, before)
         size = before.shape[1]
         early, late = slice_axis(recalled, 0, 0, 2 * size), slice_axis(recalled, 0, 2 * size, size)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ._cases import Family
 from ._cases_quantized import QUANTIZED
-from ._cases_sequential import SEQUENTIAL
+from ._cases_sequential import GATES, SEQUENTIAL
 from ._data import ALL, FLOATS, INF, NAN, NUMBERS, Case, Ints, Source, case, failing, value
 from ._reference_optional import Window, uniform_window
 
@@ -219,11 +219,10 @@ def _random_uniform(name: str, draw: Source) -> Iterator[Case]:
 
 
 def _recurrent(name: str, draw: Source) -> Iterator[Case]:
-    gates = {"rnn_tanh": 1, "rnn_relu": 1, "gru": 3, "gru_reset_first": 3, "lstm": 4}
-    plans = [(cell, "float32", reverse, 5) for cell in gates for reverse in (False, True)]
+    plans = [(cell, "float32", reverse, 5) for cell in GATES for reverse in (False, True)]
     plans += [("lstm", dtype, False, 5) for dtype in FLOATS[1:]] + [("lstm", "float32", False, 40)]
     for cell, dtype, reverse, size in plans:
-        rows = gates[cell] * size
+        rows = GATES[cell] * size
         shapes = [(4, 3, 6), (rows, 6), (rows, size), (rows,), (rows,), (3, size), (3, size)]
         operands = [draw(shape, dtype, 0.4) for shape in shapes]
         yield case(name, *operands, cell=cell, reverse=reverse)

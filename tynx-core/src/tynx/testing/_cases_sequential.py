@@ -10,12 +10,13 @@ import numpy as np
 from ._cases import Family
 from ._data import INF, NAN, Case, Source, case, value
 
-_GATES = {"rnn_tanh": 1, "rnn_relu": 1, "gru": 3, "gru_reset_first": 3, "lstm": 4}
+GATES = {"rnn_tanh": 1, "rnn_relu": 1, "gru": 3, "gru_reset_first": 3, "lstm": 4}
+GATES |= {"gru+relu": 3, "gru+hard": 3, "gru_reset_first+hard": 3, "lstm+relu": 4, "lstm+hard": 4}
 
 
 def _recurrent(name: str, draw: Source) -> Iterator[Case]:
     for (cell, gates), (reverse, size) in itertools.product(
-        _GATES.items(), ((False, 5), (True, 19))
+        GATES.items(), ((False, 5), (True, 19))
     ):
         rows, state, y = gates * size, (3, size), (4, 3, size)
         shapes = [(4, 3, 6), (rows, 6), (rows, size), (rows,), (rows,), state, state]

@@ -217,17 +217,24 @@ def _sigmoid(x: Array) -> Any:
     return 1 / (1 + np.exp(-x))
 
 
+def cell_parts(cell: str) -> tuple[str, Callable[[Any], Any], Callable[[Any], Any]]:
+    """A cell's kind, the function of its gates, and its other function."""
+    gate = (lambda x: np.clip(0.2 * x + 0.5, 0, 1)) if cell.endswith("hard") else _sigmoid
+    squash = (lambda x: np.maximum(x, 0)) if cell.endswith("relu") else np.tanh
+    return cell.partition("+")[0], gate, squash
+
+
 def _cell(cell: str, a: Array, h: Array, c: Array, weight: Array, bias: Array) -> tuple[Any, Any]:
     """One sample's next states. `a` and `bias` have a row for each gate, and `weight` a matrix."""
-    r = weight @ h + bias
-    if cell == "lstm":
-        c = _sigmoid(a[1] + r[1]) * c + _sigmoid(a[0] + r[0]) * np.tanh(a[2] + r[2])
-        return _sigmoid(a[3] + r[3]) * np.tanh(c), c
-    if cell.startswith("gru"):
-        reset, z = _sigmoid(a[:2] + r[:2])
-        carried = reset * r[2] if cell == "gru" else weight[2] @ (reset * h) + bias[2]
-        return (1 - z) * np.tanh(a[2] + carried) + z * h, c
-    return np.tanh(a[0] + r[0]) if cell == "rnn_tanh" else np.maximum(a[0] + r[0], 0), c
+    r, (kind, gate, squash) = weight @ h + bias, cell_parts(cell)
+    if kind == "lstm":
+        c = gate(a[1] + r[1]) * c + gate(a[0] + r[0]) * squash(a[2] + r[2])
+        return gate(a[3] + r[3]) * squash(c), c
+    if kind.startswith("gru"):
+        reset, z = gate(a[:2] + r[:2])
+        carried = reset * r[2] if kind == "gru" else weight[2] @ (reset * h) + bias[2]
+        return (1 - z) * squash(a[2] + carried) + z * h, c
+    return squash(a[0] + r[0]), c
 
 
 def _recurrent(x: Array, *operands: Array, cell: str, reverse: bool) -> tuple[Any, ...]:

@@ -9,33 +9,29 @@ from typing import Any
 import numpy as np
 
 from ._data import Array
-from ._reference_optional import OPTIONAL
-
-
-def _sigmoid(x: Any) -> Any:
-    return 1 / (1 + np.exp(-x))
+from ._reference_optional import OPTIONAL, cell_parts
 
 
 def _recurrent_forward(x: Array, *operands: Array, cell: str, reverse: bool) -> tuple[Any, ...]:
     input_weight, hidden_weight, input_bias, hidden_bias, h, c, *lengths = operands
     y, last_h, last_c = OPTIONAL["recurrent"](x, *operands, cell=cell, reverse=reverse)
-    size = h.shape[1]
+    size, (kind, gate, squash) = h.shape[1], cell_parts(cell)
     gates, before, extra = np.zeros((*x.shape[:2], len(input_bias))), 0 * y, 0 * y
     for step in reversed(range(len(x))) if reverse else range(len(x)):
         a, r = x[step] @ input_weight.T + input_bias, h @ hidden_weight.T + hidden_bias
-        gates[step], before[step] = _sigmoid(a + r), h
+        gates[step], before[step] = gate(a + r), h
         third, reset = slice(2 * size, 3 * size), gates[step, :, :size]
-        if cell == "lstm":
-            gates[step, :, third], extra[step] = np.tanh(a + r)[:, third], c
-        elif cell == "gru":
+        if kind == "lstm":
+            gates[step, :, third], extra[step] = squash(a + r)[:, third], c
+        elif kind == "gru":
             extra[step] = r[:, third]
-            gates[step, :, third] = np.tanh(a[:, third] + reset * r[:, third])
-        elif cell == "gru_reset_first":
+            gates[step, :, third] = squash(a[:, third] + reset * r[:, third])
+        elif kind == "gru_reset_first":
             extra[step] = reset * h
             recalled = extra[step] @ hidden_weight[third].T + hidden_bias[third]
-            gates[step, :, third] = np.tanh(a[:, third] + recalled)
+            gates[step, :, third] = squash(a[:, third] + recalled)
         else:
-            gates[step] = np.tanh(a + r) if cell == "rnn_tanh" else np.maximum(a + r, 0)
+            gates[step] = squash(a + r)
         live = [(each > step).astype(int) for each in lengths]
         _, h, c = OPTIONAL["recurrent"](
             x[step : step + 1], *operands[:4], h, c, *live, cell=cell, reverse=False
@@ -47,25 +43,30 @@ def _cell_back(
     cell: str, g: Array, gc: Array, gates: Array, before: Array, extra: Array, weight: Array
 ) -> tuple[Any, ...]:
     """One sample at one step. `gates` has a row for each gate, and `weight` a matrix."""
-    slopes, direct = gates * (1 - gates), 0 * g
-    if cell == "lstm":
+
+    def slope_of(y: Any) -> Any:
+        return y > 0 if cell.endswith("relu") else 1 - y**2
+
+    (kind, _, squash), direct = cell_parts(cell), 0 * g
+    slopes = 0.2 * ((gates > 0) & (gates < 1)) if cell.endswith("hard") else gates * (1 - gates)
+    if kind == "lstm":
         admit, keep, candidate, emit = gates
-        shown = np.tanh(keep * extra + admit * candidate)
-        gc = gc + g * emit * (1 - shown**2)
-        slopes[2] = 1 - candidate**2
+        shown = squash(keep * extra + admit * candidate)
+        gc = gc + g * emit * slope_of(shown)
+        slopes[2] = slope_of(candidate)
         fed = recalled = slopes * [gc * candidate, gc * extra, gc * admit, g * shown]
         gc = gc * keep
-    elif cell.startswith("gru"):
+    elif kind.startswith("gru"):
         reset, keep, candidate = gates
-        of_candidate, direct = g * (1 - keep) * (1 - candidate**2), g * keep
-        of_reset = of_candidate * extra if cell == "gru" else of_candidate @ weight[2] * before
+        of_candidate, direct = g * (1 - keep) * slope_of(candidate), g * keep
+        of_reset = of_candidate * extra if kind == "gru" else of_candidate @ weight[2] * before
         fed = np.array([of_reset * slopes[0], g * (before - candidate) * slopes[1], of_candidate])
-        if cell != "gru":
+        if kind != "gru":
             through = fed[0] @ weight[0] + fed[1] @ weight[1] + fed[2] @ weight[2] * reset
             return fed, fed, direct + through, gc
         recalled = np.array([fed[0], fed[1], of_candidate * reset])
     else:
-        fed = recalled = g * (1 - gates**2 if cell == "rnn_tanh" else gates > 0)
+        fed = recalled = g * slope_of(gates)
     return fed, recalled, direct + np.einsum("gi,gij->j", recalled, weight), gc
 
 

@@ -76,6 +76,7 @@ def recurrent_loop(rewriter: Rewriter, statement: Statement) -> Statement | None
     if (
         statement.name != "recurrent"
         or len(statement.inputs) > 7
+        or "+" in statement.settings["cell"]
         or same(statement.inputs[0].shape[0], 0)
     ):
         return None

@@ -17,13 +17,24 @@ _CELLS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
     "rnn_tanh": ("RNN", [0], {}),
     "rnn_relu": ("RNN", [0], {"activations": ["Relu"]}),
 }
+_VARIANTS: dict[str, tuple[list[str], dict[str, Any]]] = {
+    "relu": (["Sigmoid", "Relu", "Relu"], {}),
+    "hard": (
+        ["HardSigmoid", "Tanh", "Tanh"],
+        {"activation_alpha": [0.2], "activation_beta": [0.5]},
+    ),
+}
 
 
 @prints("recurrent")
 def _recurrent(
     write: Writer, y: Value, x: Value, *operands: Value, cell: str, reverse: bool
 ) -> list[str]:
-    op_type, gates, attributes = _CELLS[cell]
+    kind, _, variant = cell.partition("+")
+    op_type, gates, attributes = _CELLS[kind]
+    if variant:
+        names, settings = _VARIANTS[variant]
+        attributes = attributes | settings | {"activations": names[: len(gates) - 1]}
     *weights, h, c = operands[:6]
     size = h.shape[1]
     rows = np.arange(len(gates) * size).reshape(len(gates), size)[gates].reshape(-1)
@@ -31,7 +42,7 @@ def _recurrent(
         write("Gather", each, write.constant(rows)) if len(gates) > 1 else write.name(each)
         for each in weights
     )
-    states = (h, c) if cell == "lstm" else (h,)
+    states = (h, c) if kind == "lstm" else (h,)
     first = write.sizes([0])
     w, r, bias, *initial = (
         write("Unsqueeze", each, first)

@@ -6,8 +6,8 @@ coupled gates run outside the capture, which would otherwise be traced again for
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from itertools import cycle
 from typing import Literal
 
 from tynx import Tensor
@@ -24,29 +24,35 @@ from tynx_onnx._operators.shapes import pieces
 Direction = Literal["forward", "reverse", "bidirectional", "foward"]
 
 _USUAL = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
+# How the primitive's name for a cell ends, by its gates' activation and its other one.
+_ENDINGS = {("sigmoid", "tanh"): "", ("sigmoid", "relu"): "+relu", ("hardsigmoid", "tanh"): "+hard"}
+_HARD_SIGMOID = {"alpha": 0.2, "beta": 0.5}
 # Where each of the primitive's gates is in ONNX's order.
 _GATE_ORDER = {"RNN": (0,), "GRU": (1, 0, 2), "LSTM": (0, 2, 3, 1)}
 
 
-def _is_unusual(node: OnnxNode) -> bool:
-    attributes, usual = node.attributes, _USUAL[node.op_type]
-    names = {*zip(cycle(usual), map(str.lower, attributes.get("activations", ())), strict=False)}
-    known = {*zip(usual, usual, strict=True), *[("tanh", "relu")] * (node.op_type == "RNN")}
-    is_plain = "clip" not in attributes and not attributes.get("input_forget")
-    return not (is_plain and names <= known and not any(node.inputs[7:]))
-
-
 def _primitive_name(cell: Cell) -> str | None:
     names = [function.name for function in cell.functions]
-    if cell.clip is not None:
+    settings = [setting for function in cell.functions for setting in function.settings]
+    is_usual = all(math.isclose(n, _HARD_SIGMOID[key], rel_tol=1e-7) for key, n in settings)
+    if cell.clip is not None or not is_usual or (cell.kind == "LSTM" and cell.variant):
         return None
     if cell.kind == "RNN":
         return f"rnn_{names[0]}" if names[0] in ("tanh", "relu") else None
-    if names != _USUAL[cell.kind]:
-        return None
-    if cell.kind == "GRU":
-        return "gru" if cell.variant else "gru_reset_first"
-    return None if cell.variant else "lstm"
+    ending = _ENDINGS.get((names[0], names[1])) if names[1] == names[-1] else None
+    kind = "gru_reset_first" if cell.kind == "GRU" and not cell.variant else cell.kind.lower()
+    return None if ending is None else kind + ending
+
+
+def _is_unusual(node: OnnxNode) -> bool:
+    given, kind, each = node.attributes.get, node.op_type, len(_USUAL[node.op_type])
+    names = [name.lower() for name in given("activations") or _USUAL[kind]]
+    if any(node.inputs[7:]) or len(names) % each or not set().union(*_ENDINGS).issuperset(names):
+        return True
+    functions = activations_of(names, given("activation_alpha", []), given("activation_beta", []))
+    groups = (tuple(functions[first : first + each]) for first in range(0, len(names), each))
+    cells = (Cell(kind, own, given("clip"), bool(given("input_forget"))) for own in groups)
+    return not all(map(_primitive_name, cells))
 
 
 def _reordered(kind: str, x: Tensor) -> Tensor:
