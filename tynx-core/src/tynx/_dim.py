@@ -355,6 +355,7 @@ def size_max(first: int, second: int) -> int:
 
 
 _FUNCTIONS = {"__builtins__": {}, "min": size_min, "max": size_max}
+_FOR_INTEGERS = {"__builtins__": {}, "min": min, "max": max}
 
 
 @lru_cache(maxsize=4096)
@@ -364,7 +365,8 @@ def _code(expression: str) -> CodeType:
 
 def evaluate(expression: str, sizes: Mapping[str, int]) -> Any:
     """Evaluate source that this module wrote. The sizes may be another trace's `Dim`s."""
-    return eval(_code(expression), _FUNCTIONS, sizes)
+    is_traced = Dim in map(type, sizes.values())
+    return eval(_code(expression), _FUNCTIONS if is_traced else _FOR_INTEGERS, sizes)
 
 
 class Sizes(dict[str, int]):

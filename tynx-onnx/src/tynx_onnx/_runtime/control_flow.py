@@ -22,11 +22,12 @@ from tynx_onnx._ir.values import (
     as_stored,
     as_tensor,
     describe,
+    known_sizes,
 )
 from tynx_onnx._runtime.interpreter import Environment, Instruction
+from tynx_onnx._runtime.loop_bags import Bags
 from tynx_onnx._runtime.loop_bodies import (
     Runs,
-    keeps_its_condition,
     without_appends,
     without_invariants,
 )
@@ -109,7 +110,9 @@ _TRUE = Known(np.array(True))
 
 
 def _loop_step(index: int, states: list[Any], feeds: list[Any]) -> list[Value]:
-    return [feeds[0] + index, _TRUE, *states]
+    (first,) = feeds
+    number = known_sizes(as_number(first) + index) if type(first) is Known else first + index
+    return [number, _TRUE, *states]
 
 
 class LoopInstruction(_BodyInstruction):
@@ -121,20 +124,23 @@ class LoopInstruction(_BodyInstruction):
         states = len(body.inputs) - 2
         self._stacked = len(body.outputs) - 1 - states - len(self._appended)
         listed = range(self._stacked, self._stacked + len(self._appended))
-        self._runs = Runs(node, self.body, _loop_step, states, 1, listed)
-        self._keeps_going, self._counters = keeps_its_condition(body), Counters(body)
+        self._runs = Runs(node, self.body, _loop_step, states, 1, listed, body.inputs[0])
+        self._counters, self._bags = Counters(body), None if node.inputs[2:] else Bags.find(body)
 
     def compute(self, inputs: list[Value], environment: Environment) -> Sequence[Value]:
         limit, condition, *given = [*inputs, None, None][: max(len(inputs), 2)]
         trips = None if limit is None else as_number(limit)
         going = condition is None or bool(as_number(condition))
+        is_known = going and self._counters.keeps_going(environment)
         # Without a condition of its own, this is a counted loop that ignores the body's.
-        is_counted = trips is not None and (condition is None or self._keeps_going)
-        flag: Value = _TRUE if condition is None or (going and self._keeps_going) else condition
+        is_counted = trips is not None and (condition is None or is_known)
+        bags = self._bags if is_known else None
+        if bags and trips is not None and (sums := bags.compute(trips, environment)) is not None:
+            return [sums]
+        flag: Value = _TRUE if condition is None or is_known else condition
         states = [value for place, value in enumerate(given) if place not in self._appended]
         invariants = [states[place] for place in self._invariants]
         states = [value for place, value in enumerate(states) if place not in self._invariants]
-        is_known = self._keeps_going
         if going and condition is not None and (n := self._counters.trips(states, environment)):
             trips, is_counted, is_known = n if trips is None else min(n, trips), True, True
         count, stacked = len(states), self._stacked

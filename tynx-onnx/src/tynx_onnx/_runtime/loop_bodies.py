@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import tynx
 from tynx import Tensor
 from tynx.extend.graph import is_tracing
+from tynx_onnx._ir.dtypes import dtype_code
 from tynx_onnx._ir.graph import OnnxGraph, OnnxNode
 from tynx_onnx._ir.values import Value, as_tensor
 from tynx_onnx._runtime.interpreter import Environment, Instruction
@@ -26,17 +27,37 @@ _WARM_ITERATIONS = 64
 """A loop must have run this often before it is worth tracing runs of it."""
 
 
+class Makers:
+    """The nodes of a body, by their results."""
+
+    def __init__(self, body: OnnxGraph) -> None:
+        self._nodes = {name: node for node in body.nodes for name in node.outputs}
+
+    def of(self, name: str, *op_types: str) -> OnnxNode | None:
+        """The node that makes this value, if it is of one of these types."""
+        node = self._nodes.get(name)
+        return node if node and not node.domain and node.op_type in op_types else None
+
+    def source(self, name: str, *types: str) -> str:
+        """The value of which this one is a copy, or a cast to one of these types."""
+        codes = list(map(dtype_code, types))
+        while (node := self.of(name, "Identity", "Cast")) and (
+            node.op_type == "Identity" or node.attributes.get("to") in codes
+        ):
+            name = node.inputs[0]
+        return name
+
+
 def without_appends(body: OnnxGraph) -> tuple[OnnxGraph, list[int]]:
     """A Loop's body without the sequences that it only appends to, and their places.
 
     The items that they were given become the body's last outputs.
     """
     uses = Counter([*(name for node in body.nodes for name in node.needs), *body.outputs])
-    makers = {name: node for node in body.nodes for name in node.outputs}
+    makers = Makers(body)
     appends: dict[int, OnnxNode] = {}
     for place, (given, made) in enumerate(zip(body.inputs[2:], body.outputs[1:], strict=False)):
-        node = makers.get(made)
-        if node is None or (node.domain, node.op_type) != ("", "SequenceInsert"):
+        if (node := makers.of(made, "SequenceInsert")) is None:
             continue
         is_at_the_end = len(node.inputs) >= 2 and not any(node.inputs[2:])
         if is_at_the_end and node.inputs[0] == given and uses[given] == uses[made] == 1:
@@ -50,14 +71,6 @@ def without_appends(body: OnnxGraph) -> tuple[OnnxGraph, list[int]]:
     return OnnxGraph(nodes, inputs, outputs + items), list(appends)
 
 
-def _origin(body: OnnxGraph, name: str) -> str:
-    """The value that this one is a copy of."""
-    for node in reversed(body.nodes):
-        if node.outputs == (name,) and (node.domain, node.op_type) == ("", "Identity"):
-            name = node.inputs[0]
-    return name
-
-
 def without_invariants(body: OnnxGraph, given: Sequence[str]) -> tuple[OnnxGraph, list[int]]:
     """A Loop's body without the states that it only passes on, and their places.
 
@@ -66,10 +79,11 @@ def without_invariants(body: OnnxGraph, given: Sequence[str]) -> tuple[OnnxGraph
     pairs = enumerate(zip(body.inputs[2:], body.outputs[1:], given, strict=False))
     # A copy of a sequence would keep the whole body out of a capture.
     listed = {name for node in body.nodes if "Sequence" in node.op_type for name in node.inputs}
+    makers = Makers(body)
     places = [
         place
         for place, (old, new, outer) in pairs
-        if outer and old not in listed and _origin(body, new) == old
+        if outer and old not in listed and makers.source(new) == old
     ]
     if not places:
         return body, []
@@ -79,11 +93,6 @@ def without_invariants(body: OnnxGraph, given: Sequence[str]) -> tuple[OnnxGraph
     inputs = [name for i, name in enumerate(body.inputs) if i - 2 not in places]
     outputs = [name for i, name in enumerate(body.outputs) if i - 1 not in places]
     return OnnxGraph(copies + body.nodes, inputs, outputs), places
-
-
-def keeps_its_condition(body: OnnxGraph) -> bool:
-    """Whether a Loop's body gives back the very condition that it was given."""
-    return _origin(body, body.outputs[0]) == body.inputs[1]
 
 
 Step = Callable[[int, list[Any], list[Any]], list[Value]]
@@ -98,6 +107,7 @@ class _Run(Instruction):
         self._body, self._step, self._length = runs.body, runs.step, length
         self._skipped, self._states, self._listed = runs.skipped, runs.states, runs.listed
         self.needs = [*node.inputs, *runs.body.graph.captures]
+        self.reads = node.inputs[-1:] if runs.reads_number else ()
 
     def compute(self, inputs: list[Value], environment: Environment) -> Sequence[Value]:
         graph, segment = self._body.graph, self._body.only_segment
@@ -118,7 +128,8 @@ class Runs:
     """Runs of a short body's iterations, each as one captured call.
 
     The body's outputs are `skipped` ones, the `states`, and then those that are collected: as a
-    list if their place is in `listed`, and otherwise stacked.
+    list if their place is in `listed`, and otherwise stacked. `number` is the body's name for the
+    number of an iteration, which it may read on the host. A run's last input is then the first one.
     """
 
     def __init__(
@@ -129,13 +140,15 @@ class Runs:
         states: int,
         skipped: int = 0,
         listed: Collection[int] = (),
+        number: str = "",
     ) -> None:
         self.body, self.step = body, step
         self.states, self.skipped, self.listed = states, skipped, listed
         self._node, self._iterations = node, 0
         self._segments: dict[int, tuple[Segment, OnnxNode]] = {}
         segment, size = body.only_segment, len(body.graph.nodes)
-        is_whole = segment is not None and not segment.reads
+        is_whole = segment is not None and segment.reads.keys() <= {number}
+        self.reads_number = segment is not None and bool(segment.reads)
         self._lengths = [n for n in _RUN_LENGTHS if is_whole and n * size <= _MAX_RUN_NODES]
 
     def note(self, before: Sequence[Any], results: Sequence[Any]) -> None:
@@ -152,6 +165,10 @@ class Runs:
     def length(self, remaining: int) -> int:
         """How many iterations to run at once, or 0."""
         if self._iterations < _WARM_ITERATIONS or is_tracing():
+            return 0
+        # A body that needs a trace for each number would need one for each run too.
+        segment = self.body.only_segment
+        if self.reads_number and segment is not None and segment.has_run_eagerly:
             return 0
         return next((length for length in self._lengths if length <= remaining), 0)
 
@@ -176,4 +193,6 @@ class Runs:
             inputs=tuple(f"{prefix}input {i}" for i in range(inputs)),
             outputs=tuple(f"{prefix}output {i}" for i in range(outputs)),
         )
-        return Segment(Stretch([_Run(node, self, length)]), node.outputs, body.tracing, None), node
+        run = _Run(node, self, length)
+        stretch = Stretch([run], dict.fromkeys(run.reads))
+        return Segment(stretch, node.outputs, body.tracing, None), node

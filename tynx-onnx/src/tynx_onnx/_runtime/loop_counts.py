@@ -1,7 +1,7 @@
-"""How often a Loop runs, if its condition only compares counters with fixed limits.
+"""How often a Loop runs, if its condition is fixed or only compares counters with fixed limits.
 
-That is how TensorFlow and PyTorch export `while i < n`. Knowing the count, a loop need not read its
-condition after each iteration, and so can be captured in runs.
+Exporters write `for` and `while i < n` so. A loop whose count is known need not read its condition
+after each iteration, and can be captured in runs.
 """
 
 from __future__ import annotations
@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tynx_onnx._ir.dtypes import dtype_code
-from tynx_onnx._ir.graph import OnnxGraph, OnnxNode
+from tynx_onnx._ir.graph import OnnxGraph
 from tynx_onnx._ir.values import Value, as_number
 from tynx_onnx._runtime.interpreter import Environment
+from tynx_onnx._runtime.loop_bodies import Makers
 
-_EXACT_CASTS = [dtype_code(name) for name in ("int32", "int64", "float32", "float64")]
+_EXACT_TYPES = "int32", "int64", "float32", "float64"
 _EXACT_UP_TO = 2**24
 
 
@@ -28,33 +28,29 @@ class _Bound(NamedTuple):
 
 class Counters:
     def __init__(self, body: OnnxGraph) -> None:
-        self._body = body
-        self._makers = {name: node for node in body.nodes for name in node.outputs}
+        self._body, self._makers = body, Makers(body)
+        self._condition = self._makers.source(body.outputs[0], "bool")
         self._bounds = self._bounds_of(body.outputs[0])
 
-    def _source(self, name: str, casts: bool) -> str:
-        while (node := self._maker(name, "Identity", "Cast")) and (
-            node.op_type == "Identity" or (casts and node.attributes.get("to") in _EXACT_CASTS)
-        ):
-            name = node.inputs[0]
-        return name
-
-    def _maker(self, name: str, *op_types: str) -> OnnxNode | None:
-        node = self._makers.get(name)
-        return node if node and not node.domain and node.op_type in op_types else None
+    def keeps_going(self, environment: Environment) -> bool:
+        """Whether the body gives back the condition that it was given, or one that is true."""
+        if self._condition in self._body.captures:
+            return bool(as_number(environment[self._condition]))
+        return self._condition == self._body.inputs[1]
 
     def _bounds_of(self, condition: str) -> list[_Bound] | None:
-        node = self._maker(self._source(condition, False), "And", "Less")
+        makers = self._makers
+        node = makers.of(makers.source(condition), "And", "Less")
         if node is None or len(node.inputs) != 2:
             return None
         if node.op_type == "And":
             first, second = map(self._bounds_of, node.inputs)
             return first and second and first + second
-        counter, limit = (self._source(name, True) for name in node.inputs)
-        body, total = self._body, self._maker(counter, "Add")
-        terms = [self._source(name, False) for name in total.inputs] if total else []
+        counter, limit = (makers.source(name, *_EXACT_TYPES) for name in node.inputs)
+        body, total = self._body, makers.of(counter, "Add")
+        terms = [makers.source(name) for name in total.inputs] if total else []
         for place, (old, new) in enumerate(zip(body.inputs[2:], body.outputs[1:], strict=False)):
-            if self._source(new, False) == counter and len(terms) == 2 and old in terms:
+            if makers.source(new) == counter and len(terms) == 2 and old in terms:
                 step = terms[1 - terms.index(old)]
                 is_fixed = step in body.captures and limit in body.captures
                 return [_Bound(place, step, limit)] if is_fixed else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
@@ -285,9 +286,9 @@ class Segment:
             for index, symbol in self.tracing.varying(name, True, tuple(elements))
             if index < len(elements) and 0 <= elements[index] < _MAX_SIZE
         )
-        # Capture varies only tensors' sizes, so an integer travels as an axis of an empty tensor.
         for index, _ in varying:
-            tensors.append(tynx.zeros((0, elements[index]), device=device))
+            carrier = _carrier.__wrapped__ if is_tracing() else _carrier
+            tensors.append(carrier(elements[index], device))
             elements[index] = 0
         return _OnHost(value.dtype, value.shape, tuple(map(int, elements)), varying)
 
@@ -368,6 +369,12 @@ class Segment:
                 if type(size) is Dim
             }
             self.tracing.expect(name, isinstance(value, Known), varying)
+
+
+@functools.lru_cache(maxsize=1024)
+def _carrier(number: int, device: str) -> Tensor:
+    """Capture varies only tensors' sizes, so an integer travels as an axis of an empty tensor."""
+    return tynx.zeros((0, number), dtype=tynx.float32, device=device)
 
 
 def _arguments(layout: _Layout, arrays: list[Any]) -> list[Any] | None:
