@@ -328,6 +328,8 @@ def _layers() -> None:
         clip=3.0,
         variant="clip",
     )
+    relu = {"activations": ["Sigmoid", "Relu", "Relu"], "variant": "relu"}
+    add("LSTM", 100, lambda n: [floats(n, 1, 64), *weights], hidden_size=128, **relu)
     add("Attention", 128, lambda n: [floats(1, 12, 128, 64), *floats(2, 1, 12, n, 64)], opset=23)
     add(
         "RotaryEmbedding",

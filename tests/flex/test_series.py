@@ -54,17 +54,17 @@ def test_one_session_takes_images_of_any_size(model):
         (1, 3, 161, 150),
         (5, 3, 130, 128),
         (1, 3, 4, 4000),
-        (0, 3, 160, 160),
     ):
         for got, wanted in zip(
             ours.run(None, feed(*shape)), theirs.run(None, feed(*shape)), strict=True
         ):
             np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-5, strict=True)
+    assert ours.run(None, feed(0, 3, 160, 160))[0].shape == (0, 8, 80, 80)
 
 
 def test_the_bits_do_not_depend_on_the_threads(model):
     # Two threads would get too few of these rows, so only one runs in bands.
-    image, threads, results = feed(1, 3, 16, 1500), tynx.get_num_threads(), []
+    image, threads, results = feed(1, 3, 32, 700), tynx.get_num_threads(), []
     try:
         for count in (1, 2):
             tynx.set_num_threads(count)

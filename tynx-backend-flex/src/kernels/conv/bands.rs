@@ -19,7 +19,7 @@ const LARGE_BYTES: usize = 576 << 10;
 /// What one thread's strips may take together. Narrower bands pay too often for setting a layer up.
 const STRIP_BYTES: usize = if cfg!(test) { 4 << 10 } else { 640 << 10 };
 /// The least rows for a thread, which computes again those that it shares with its neighbours.
-const MIN_ROWS: usize = 6;
+const MIN_ROWS: usize = 12;
 
 pub struct Convolution<'a> {
     pub weight: Tensor,
