@@ -1,5 +1,7 @@
 """The ways in which exporters compute sizes. One trace must serve every input size."""
 
+import random
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -114,3 +116,27 @@ def test_a_size_as_a_float_stays_free_past_a_shape_that_depends_on_data():
         for got, wanted in zip(ours.run(None, feed), theirs.run(None, feed), strict=True):
             np.testing.assert_allclose(got, wanted, rtol=1e-6, strict=True)
     assert ours._whole.runner.stages[-1].trace_count == 1
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_arithmetic_on_sizes_gives_onnx_runtimes_numbers(seed):
+    rng, lines = random.Random(seed), ["f0 = Cast<to = 1>(i)", "f1 = Cast<to = 1>(three)"]
+    for k in range(2, 9):
+        a, b = (f"f{rng.randrange(k)}" for _ in range(2))
+        constant = rng.choice([1.0, 2.0, 7.0, -3.0, 0.5, 1.5, 0.7, 4097.0])
+        lines.append(f"c{k} = Constant<value_float = {constant}>()")
+        scaled = f"q{k} = {rng.choice(['Mul', 'Div'])}({a}, c{k})"
+        steps = [
+            f"f{k} = {rng.choice(['Add', 'Sub', 'Min', 'Max'])}({a}, {rng.choice([b, f'c{k}'])})",
+            f"{scaled} f{k} = {rng.choice(['Floor', 'Ceil', 'Abs'])}(q{k})",
+            f"{scaled} n{k} = Cast<to = 7>(q{k}) f{k} = Cast<to = 1>(n{k})",
+        ]
+        lines.append(rng.choice(steps))
+    model = parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["" : 21]>
+        sizes (float[1, length] x) => ({", ".join(f"float f{k}" for k in range(2, 9))})
+        <int64 three = {{3}}> {{ i = Size(x) {" ".join(lines)} }}""").SerializeToString()
+    ours, theirs = tynx.Session(model), onnxruntime.InferenceSession(model)
+    for length in (20, 21, 0, 1, 30, 4099, 70_001):
+        feed = {"x": np.zeros((1, length), np.float32)}
+        np.testing.assert_array_equal(ours.run(None, feed), theirs.run(None, feed))

@@ -64,8 +64,9 @@ def with_exact_rounding(
 
 def _scales_exactly(node: OnnxNode, floats: set[str], weights: Weights) -> bool:
     """Whether a Mul or a Div has a constant factor that `rounded_fraction` can take."""
-    factors = [weights[name] for name in node.inputs if name in weights.static]
-    is_short = all((as_array(factor) * _FINEST_FRACTION % 1 == 0).all() for factor in factors)
+    factors = [as_array(weights[name]) for name in node.inputs if name in weights.static]
+    numbers = [n for factor in factors if factor.dtype.kind == "f" for n in factor.ravel().tolist()]
+    is_short = all((n * _FINEST_FRACTION).is_integer() for n in numbers)
     return is_short and not floats.issuperset(node.inputs)
 
 
