@@ -48,37 +48,37 @@ _CELLS = {
         memory[unit] = select(extra, remembered, live);""",
 }
 _GRU_SLOPES = """
-    let d2 = g * (1.0 - gates(1)) * SQUASH_SLOPE[gates(2)];
-    let d1 = g * (before(0) - gates(2)) * GATE_SLOPE[gates(1)];
+    let d2 = THROUGH_SQUASH[g * (1.0 - gates(1)), gates(2)];
+    let d1 = THROUGH_GATE[g * (before(0) - gates(2)), gates(1)];
     let direct = g * gates(1);"""
 # From g, the gradient of the step's h, each gives those of the gates d0 … before their activation,
 # and what reaches the old h other than through the weights.
 _SLOPES = {
-    "rnn": "let d0 = g * SQUASH_SLOPE[gates(0)]; let direct = 0.0;",
-    "gru": f"{_GRU_SLOPES} let d0 = d2 * extra(0) * GATE_SLOPE[gates(0)];",
-    "gru_reset_first": f"{_GRU_SLOPES} let d0 = r(2) * before(0) * GATE_SLOPE[gates(0)];",
+    "rnn": "let d0 = THROUGH_SQUASH[g, gates(0)]; let direct = 0.0;",
+    "gru": f"{_GRU_SLOPES} let d0 = THROUGH_GATE[d2 * extra(0), gates(0)];",
+    "gru_reset_first": f"{_GRU_SLOPES} let d0 = THROUGH_GATE[r(2) * before(0), gates(0)];",
     "lstm": """
         let shown = SQUASH[gates(1) * extra(0) + gates(0) * gates(2)];
-        let gc = memory[unit] + g * gates(3) * SQUASH_SLOPE[shown];
-        let d0 = gc * gates(2) * GATE_SLOPE[gates(0)];
-        let d1 = gc * extra(0) * GATE_SLOPE[gates(1)];
-        let d2 = gc * gates(0) * SQUASH_SLOPE[gates(2)];
-        let d3 = g * shown * GATE_SLOPE[gates(3)];
+        let gc = memory[unit] + THROUGH_SQUASH[g * gates(3), shown];
+        let d0 = THROUGH_GATE[gc * gates(2), gates(0)];
+        let d1 = THROUGH_GATE[gc * extra(0), gates(1)];
+        let d2 = THROUGH_SQUASH[gc * gates(0), gates(2)];
+        let d3 = THROUGH_GATE[g * shown, gates(3)];
         let direct = 0.0;
         memory[unit] = select(memory[unit], gc * gates(1), live);""",
 }
-# A cell's functions of @, and their slopes in terms of their results, by how its name ends.
+# A cell's functions, and a gradient's way back through each from its result, by how its name ends.
 _USUAL = {
-    "GATE": "sigmoid_f32(@)",
-    "GATE_SLOPE": "(@ * (1.0 - @))",
-    "SQUASH": "tanh_f32(@)",
-    "SQUASH_SLOPE": "(1.0 - @ * @)",
+    "GATE": "sigmoid_f32({0})",
+    "THROUGH_GATE": "{0} * {1} * (1.0 - {1})",
+    "SQUASH": "tanh_f32({0})",
+    "THROUGH_SQUASH": "{0} * (1.0 - {1} * {1})",
 }
 _VARIANTS = {
-    "relu": {"SQUASH": "maximum_f32(@, 0.0)", "SQUASH_SLOPE": "f32(@ > 0.0)"},
+    "relu": {"SQUASH": "maximum_f32({0}, 0.0)", "THROUGH_SQUASH": "select(0.0, {0}, {1} > 0.0)"},
     "hard": {
-        "GATE": "minimum_f32(maximum_f32(0.2 * (@) + 0.5, 0.0), 1.0)",
-        "GATE_SLOPE": "select(0.0, 0.2, (@ > 0.0) & (@ < 1.0))",
+        "GATE": "minimum_f32(maximum_f32(0.2 * ({0}) + 0.5, 0.0), 1.0)",
+        "THROUGH_GATE": "select(0.0, 0.2 * {0}, ({1} > 0.0) & ({1} < 1.0))",
     },
 }
 
@@ -90,7 +90,7 @@ def _kind(cell: str) -> str:
 def _spelt(cell: str, code: str) -> str:
     """The code with this cell's functions."""
     forms = _USUAL | _VARIANTS.get(cell[-4:], {})
-    return re.sub(r"([A-Z_]+)\[(.*?)]", lambda use: forms[use[1]].replace("@", use[2]), code)
+    return re.sub(r"([A-Z_]+)\[(.*?)]", lambda use: forms[use[1]].format(*use[2].split(", ")), code)
 
 
 def accepts(adapter: Adapter, primitive: str, inputs: Sequence[Spec]) -> bool:
