@@ -208,11 +208,11 @@ def _step_back(
 def _unrolled_back(*operands: Tensor, cell: str, reverse: bool) -> list[Tensor]:
     gy, gh, gc, gates, before, extra, weight, *lengths = operands
     steps = list(zip(*map(_by_step, (gy, gates, before, extra)), strict=True))
-    made = {}
+    own, made = _Cell(cell), {}
     for step in range(len(steps)) if reverse else reversed(range(len(steps))):
         g, step_gates, step_before, step_extra = steps[step]
         *shares, new_h, new_c = _step_back(
-            _Cell(cell), gh + g, gc, step_gates, step_before, step_extra, weight
+            own, gh + g, gc, step_gates, step_before, step_extra, weight
         )
         if lengths:
             live = _live(lengths[0], step)

@@ -26,11 +26,7 @@ from tynx_onnx._ir.values import (
 )
 from tynx_onnx._runtime.interpreter import Environment, Instruction
 from tynx_onnx._runtime.loop_bags import Bags
-from tynx_onnx._runtime.loop_bodies import (
-    Runs,
-    without_appends,
-    without_invariants,
-)
+from tynx_onnx._runtime.loop_bodies import Runs, without_appends, without_invariants
 from tynx_onnx._runtime.loop_counts import Counters
 
 if TYPE_CHECKING:
@@ -132,8 +128,6 @@ class LoopInstruction(_BodyInstruction):
         trips = None if limit is None else as_number(limit)
         going = condition is None or bool(as_number(condition))
         is_known = going and self._counters.keeps_going(environment)
-        # Without a condition of its own, this is a counted loop that ignores the body's.
-        is_counted = trips is not None and (condition is None or is_known)
         bags = self._bags if is_known else None
         if bags and trips is not None and (sums := bags.compute(trips, environment)) is not None:
             return [sums]
@@ -142,7 +136,9 @@ class LoopInstruction(_BodyInstruction):
         invariants = [states[place] for place in self._invariants]
         states = [value for place, value in enumerate(states) if place not in self._invariants]
         if going and condition is not None and (n := self._counters.trips(states, environment)):
-            trips, is_counted, is_known = n if trips is None else min(n, trips), True, True
+            trips, is_known = n if trips is None else min(n, trips), True
+        # Without a condition of its own, this is a counted loop that ignores the body's.
+        is_counted = trips is not None and (condition is None or is_known)
         count, stacked = len(states), self._stacked
         runs: list[list[Tensor]] = [[] for _ in range(stacked)]
         items: list[list[Value]] = [[] for _ in range(stacked + len(self._appended))]

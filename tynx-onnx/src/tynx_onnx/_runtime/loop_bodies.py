@@ -48,6 +48,12 @@ class Makers:
         return name
 
 
+def _without_states(body: OnnxGraph, places: Collection[int]) -> tuple[list[str], list[str]]:
+    """A Loop body's inputs and outputs, but for the states at these places."""
+    inputs = [name for i, name in enumerate(body.inputs) if i - 2 not in places]
+    return inputs, [name for i, name in enumerate(body.outputs) if i - 1 not in places]
+
+
 def without_appends(body: OnnxGraph) -> tuple[OnnxGraph, list[int]]:
     """A Loop's body without the sequences that it only appends to, and their places.
 
@@ -65,8 +71,7 @@ def without_appends(body: OnnxGraph) -> tuple[OnnxGraph, list[int]]:
     if not appends:
         return body, []
     nodes = [node for node in body.nodes if node not in appends.values()]
-    inputs = [name for i, name in enumerate(body.inputs) if i - 2 not in appends]
-    outputs = [name for i, name in enumerate(body.outputs) if i - 1 not in appends]
+    inputs, outputs = _without_states(body, appends)
     items = [node.inputs[1] for node in appends.values()]
     return OnnxGraph(nodes, inputs, outputs + items), list(appends)
 
@@ -90,9 +95,7 @@ def without_invariants(body: OnnxGraph, given: Sequence[str]) -> tuple[OnnxGraph
     copies = [
         OnnxNode("Identity", "", 1, "", (given[i],), (body.inputs[i + 2],), {}) for i in places
     ]
-    inputs = [name for i, name in enumerate(body.inputs) if i - 2 not in places]
-    outputs = [name for i, name in enumerate(body.outputs) if i - 1 not in places]
-    return OnnxGraph(copies + body.nodes, inputs, outputs), places
+    return OnnxGraph(copies + body.nodes, *_without_states(body, places)), places
 
 
 Step = Callable[[int, list[Any], list[Any]], list[Value]]
